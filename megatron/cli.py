@@ -1,0 +1,24 @@
+"""The `megatron` command, which runs the tools and pretraining scripts of an installed package."""
+
+import argparse
+import runpy
+import sys
+
+from megatron.package_info import __description__, __package_name__, __version__
+
+COMMANDS = {
+    "pretrain-gpt": ("pretrain_gpt", "pretrain a GPT model"),
+    "preprocess-data": ("megatron.tools.preprocess_data", "turn text into .bin and .idx files"),
+    "train-tokenizer": ("megatron.tools.train_tokenizer", "train a tokenizer on text"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="megatron", description=__description__)
+    parser.add_argument("--version", action="version", version=f"{__package_name__} {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(sys.argv[1:2]).command
+    del sys.argv[1]
+    runpy.run_module(COMMANDS[command][0], run_name="__main__", alter_sys=True)

@@ -1,0 +1,84 @@
+"""Where a rank's tensor lies in the whole, logical tensor.
+
+Initialization, norms and checkpoints all work from this one description, which is why none of them
+depends on the parallel layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangular part of a logical tensor."""
+
+    offset: Shape
+    """Its corner in the logical tensor."""
+    shape: Shape
+    local_offset: Shape
+    """Its corner in the tensor that holds it."""
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        origin = (0,) * len(shape)
+        return cls(origin, tuple(shape), origin)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def local_slices(self) -> tuple[slice, ...]:
+        """The index that selects this box from the tensor that holds it."""
+        return tuple(slice(a, a + n) for a, n in zip(self.local_offset, self.shape, strict=True))
+
+    def overlap(self, other: Box) -> Box | None:
+        """The part of this box that `other` covers too, located in this box's holder."""
+        offset, shape, local_offset = [], [], []
+        for axis, corner in enumerate(self.offset):
+            start = max(corner, other.offset[axis])
+            stop = min(corner + self.shape[axis], other.offset[axis] + other.shape[axis])
+            if stop <= start:
+                return None
+            offset.append(start)
+            shape.append(stop - start)
+            local_offset.append(self.local_offset[axis] + start - corner)
+        return Box(tuple(offset), tuple(shape), tuple(local_offset))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The boxes of one logical tensor that a local tensor holds.
+
+    Elements outside every box, such as masked vocabulary padding, are not part of the model.
+    """
+
+    name: str
+    """The same on every layout."""
+    shape: Shape
+    boxes: tuple[Box, ...]
+    is_copy: bool = False
+    """Whether another rank of this model replica holds the same boxes and answers for them."""
+
+    @classmethod
+    def whole(cls, name: str, shape: Sequence[int], is_copy: bool = False) -> Placement:
+        return cls(name, tuple(shape), (Box.whole(shape),), is_copy)
+
+    def views(self, local: Tensor) -> Iterator[tuple[Box, Tensor]]:
+        """Each box, with the view of `local` that holds it."""
+        for box in self.boxes:
+            yield box, local[box.local_slices]
+
+    def cropped(self, shape: Sequence[int]) -> Placement:
+        """This placement in a logical tensor that ends at `shape`."""
+        overlaps = (box.overlap(Box.whole(shape)) for box in self.boxes)
+        return Placement(self.name, tuple(shape), tuple(filter(None, overlaps)), self.is_copy)

@@ -1,0 +1,38 @@
+"""Packaging. Nothing is compiled, so a wheel builds wherever Python runs."""
+
+import runpy
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+INFO = runpy.run_path(str(HERE / "megatron" / "package_info.py"))
+
+EXTRAS = {
+    "transformers": ["transformers>=5"],
+    "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-timeout", "ruff", "types-tqdm"],
+}
+
+setup(
+    name=INFO["__package_name__"],
+    version=INFO["__version__"],
+    description=INFO["__description__"],
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["megatron", "megatron.*"]),
+    package_data={"megatron": ["py.typed"]},
+    py_modules=["pretrain_gpt"],
+    entry_points={"console_scripts": ["megatron = megatron.cli:main"]},
+    install_requires=[
+        "numpy>=1.26",
+        "regex",
+        "safetensors>=0.4",
+        "sentencepiece>=0.2",
+        "tensorboard",
+        "tiktoken>=0.7",
+        "torch>=2.11",
+        "tqdm",
+    ],
+    extras_require={**EXTRAS, "all": sorted({name for names in EXTRAS.values() for name in names})},
+)
