@@ -1,0 +1,147 @@
+"""Writing token files. Ids go straight to the `.bin` file; the index waits in memory."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from array import array
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from megatron.data.indexed_dataset._files import StrPath, data_file_path, open_for_reading
+from megatron.data.indexed_dataset._index import CODE_OF_DTYPE, write_lazy_index, write_mmap_index
+from megatron.data.indexed_dataset._readers import IndexedDataset, MMapIndexedDataset, TokenReader
+from megatron.errors import UsageError
+
+_LONGEST_ITEM = 2**31 - 1
+
+
+class _Builder(ABC):
+    """Takes 4 bytes of memory for each item and 8 for each document.
+
+    A call that is refused writes nothing, so the builder can go on after it.
+    """
+
+    def __init__(self, out_file: StrPath, dtype: DTypeLike) -> None:
+        self.dtype = np.dtype(dtype)
+        if self.dtype not in CODE_OF_DTYPE:
+            choices = ", ".join(map(str, CODE_OF_DTYPE))
+            raise UsageError(f"Token files cannot hold {self.dtype}.\nChoose one of {choices}.")
+        self._path = os.fspath(out_file)
+        self._data = open(out_file, "wb")  # noqa: SIM115 (closed by `finalize` or `close`)
+        self._sizes = array("i")
+        self._doc_idx = array("q", [0])
+
+    def add_item(self, tensor: Any) -> None:
+        """Append a tensor, array or list of ids to the current document."""
+        tokens = self._storable(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
+        self._check_length(len(tokens))
+        self._data.write(tokens.data)
+        self._sizes.append(len(tokens))
+
+    def end_document(self) -> None:
+        self._doc_idx.append(len(self._sizes))
+
+    def add_documents(
+        self, tokens: ArrayLike, item_lengths: ArrayLike, items_per_document: ArrayLike
+    ) -> None:
+        """Append many whole documents at once. `tokens` holds all their items, back to back."""
+        ids = self._storable(tokens)
+        lengths = np.asarray(item_lengths, np.int64)
+        counts = np.asarray(items_per_document, np.int64)
+        if lengths.sum() != len(ids) or (lengths < 0).any():
+            raise ValueError(f"item_lengths does not divide up the {len(ids)} tokens")
+        if counts.sum() != len(lengths) or (counts < 0).any():
+            raise ValueError(f"items_per_document does not divide up the {len(lengths)} items")
+        self._check_length(lengths.max(initial=0))
+        self._data.write(ids.data)
+        self._extend_index(lengths, document_ends=np.cumsum(counts))
+
+    def merge_file_(self, another_file: StrPath) -> None:
+        """Append the items and documents of the data set with the prefix `another_file`."""
+        other = self._open(another_file)
+        if other.dtype != self.dtype:
+            raise UsageError(
+                f"{data_file_path(another_file)} holds {other.dtype} ids, "
+                f"but {self._path} holds {self.dtype}.\n"
+                "Merge only data sets that were made with the same tokenizer."
+            )
+        self._check_length(other.sizes.max(initial=0))
+        with open_for_reading(data_file_path(another_file)) as data:
+            shutil.copyfileobj(data, self._data)
+        self._extend_index(other.sizes, document_ends=other.doc_idx[1:])
+
+    def finalize(self, index_file: StrPath) -> None:
+        """Close the `.bin` file and write the `.idx` file."""
+        self.close()
+        with open(index_file, "wb") as file:
+            self._write_index(file, np.asarray(self._sizes), np.asarray(self._doc_idx))
+
+    def close(self) -> None:
+        """Close the `.bin` file. On its own, this abandons the data set."""
+        self._data.close()
+
+    @abstractmethod
+    def _open(self, prefix: StrPath) -> TokenReader: ...
+
+    @abstractmethod
+    def _write_index(self, file: BinaryIO, sizes: np.ndarray, doc_idx: np.ndarray) -> None: ...
+
+    def _extend_index(self, sizes: np.ndarray, document_ends: np.ndarray) -> None:
+        if self._doc_idx[-1] != len(self._sizes):
+            self.end_document()  # or its items would join the first of the new documents
+        self._doc_idx.frombytes((document_ends + len(self._sizes)).astype(np.int64).tobytes())
+        self._sizes.frombytes(sizes.astype(np.int32).tobytes())
+
+    def _storable(self, ids: ArrayLike) -> np.ndarray:
+        given = np.asarray(ids)
+        if given.ndim != 1:
+            raise ValueError(f"ids must have one dimension, not the shape {given.shape}")
+        try:
+            with np.errstate(invalid="ignore"):
+                stored = np.ascontiguousarray(given, self.dtype)
+        except OverflowError:  # a Python integer beyond 64 bits
+            raise self._does_not_fit(max(given, key=abs)) from None
+        if given.dtype != self.dtype and (changed := stored != given).any():
+            raise self._does_not_fit(given[changed.argmax()])
+        return stored
+
+    def _does_not_fit(self, token: object) -> UsageError:
+        return UsageError(
+            f"The id {token} does not fit {self.dtype}, the element type of {self._path}.\n"
+            "Give the vocabulary's full size, added tokens included, or a wider type."
+        )
+
+    def _check_length(self, length: int) -> None:
+        if length > _LONGEST_ITEM:
+            raise UsageError(
+                f"An item of {length:,} tokens is too long for {self._path}.\n"
+                f"Cut it into items of at most {_LONGEST_ITEM:,} tokens."
+            )
+
+
+class MMapIndexedDatasetBuilder(_Builder):
+    """Writes the mmap format."""
+
+    def __init__(self, out_file: StrPath, dtype: DTypeLike = np.int64) -> None:
+        super().__init__(out_file, dtype)
+
+    def _open(self, prefix: StrPath) -> TokenReader:
+        return MMapIndexedDataset(prefix, skip_warmup=True)
+
+    def _write_index(self, file: BinaryIO, sizes: np.ndarray, doc_idx: np.ndarray) -> None:
+        write_mmap_index(file, self.dtype, sizes, doc_idx)
+
+
+class IndexedDatasetBuilder(_Builder):
+    """Writes the format of the lazy and cached readers."""
+
+    def __init__(self, out_file: StrPath, dtype: DTypeLike = np.int32) -> None:
+        super().__init__(out_file, dtype)
+
+    def _open(self, prefix: StrPath) -> TokenReader:
+        return IndexedDataset(prefix)
+
+    def _write_index(self, file: BinaryIO, sizes: np.ndarray, doc_idx: np.ndarray) -> None:
+        write_lazy_index(file, self.dtype, sizes, doc_idx)

@@ -1,0 +1,68 @@
+"""The names of a data set's two files, and help for a prefix that does not lead to them."""
+
+import glob
+import mmap
+import os
+from typing import BinaryIO
+
+from megatron.errors import UsageError
+
+StrPath = str | os.PathLike[str]
+
+_MOST_SUGGESTIONS = 4
+
+
+def index_file_path(prefix_path: StrPath) -> str:
+    return f"{os.fspath(prefix_path)}.idx"
+
+
+def data_file_path(prefix_path: StrPath) -> str:
+    return f"{os.fspath(prefix_path)}.bin"
+
+
+def describe_missing_files(prefix: StrPath) -> str | None:
+    """Which file is missing and what was probably meant, or None if both are there."""
+    prefix = os.fspath(prefix)
+    missing = _missing_files(prefix)
+    if not missing:
+        return None
+    if len(missing) == 1:
+        return (
+            f"{missing[0]} does not exist, though the other file of its data set does.\n"
+            "Copy the .bin and the .idx file together, or run preprocess_data.py again."
+        )
+    cause = f"There is no data set {prefix}: neither {missing[0]} nor {missing[1]} exists."
+    stem, extension = os.path.splitext(prefix)
+    if extension in (".bin", ".idx"):
+        return f"{cause}\nLeave out the extension: {stem}"
+    if similar := _prefixes_starting_with(prefix):
+        return f"{cause}\nGive the whole name up to the extension: {' or '.join(similar)}"
+    return f"{cause}\nGive the path of preprocess_data.py's output, without .bin or .idx."
+
+
+def open_for_reading(path: str) -> BinaryIO:
+    try:
+        return open(path, "rb")
+    except OSError as error:
+        raise UsageError(
+            f"{path} cannot be read: {error.strerror}.\nCheck the path and its permissions."
+        ) from None
+
+
+def map_file(file: BinaryIO) -> mmap.mmap | bytes:
+    """A read-only view of the whole file, which stays valid after the file is closed."""
+    if os.fstat(file.fileno()).st_size == 0:
+        return b""  # the system refuses to map nothing
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _missing_files(prefix: str) -> list[str]:
+    paths = (data_file_path(prefix), index_file_path(prefix))
+    return [path for path in paths if not os.path.exists(path)]
+
+
+def _prefixes_starting_with(start: str) -> list[str]:
+    if os.path.isdir(start):
+        start = os.path.join(start, "")
+    prefixes = (path.removesuffix(".idx") for path in glob.glob(f"{glob.escape(start)}*.idx"))
+    return sorted(prefix for prefix in prefixes if not _missing_files(prefix))[:_MOST_SUGGESTIONS]

@@ -1,0 +1,209 @@
+"""Three ways to read token files: mapped into memory, straight from the file, or from a copy."""
+
+import operator
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, BinaryIO, ClassVar, SupportsIndex, overload
+
+import numpy as np
+
+from megatron.data.indexed_dataset._files import (
+    StrPath,
+    data_file_path,
+    index_file_path,
+    map_file,
+    open_for_reading,
+)
+from megatron.data.indexed_dataset._index import REBUILD, check_index, read_index
+from megatron.errors import UsageError
+
+_WARMUP_BYTES_AT_A_TIME = 1 << 24
+
+
+class TokenReader(ABC):
+    """A sequence of items, each an array of token ids.
+
+    A reader has no file position, so forked processes and threads can share it. It pickles as its
+    path.
+    """
+
+    _impl: ClassVar[str]
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = os.fspath(path)
+        self._absolute_path = os.path.join(os.getcwd(), self.path)
+        self._index = read_index(path, self._impl)
+        self._doc_idx: np.ndarray | None = None
+        check_index(path, self._index)
+        self._open_data(self.path)
+        self._stamp = self._stamp_now()
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._index.dtype
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of tokens in each item."""
+        return self._index.sizes
+
+    @property
+    def total_tokens(self) -> int:
+        return self._index.total_tokens
+
+    @property
+    def doc_idx(self) -> np.ndarray:
+        """Document k is the items from `doc_idx[k]` up to `doc_idx[k + 1]`."""
+        return self._index.doc_idx if self._doc_idx is None else self._doc_idx
+
+    def get_doc_idx(self) -> np.ndarray:
+        return self.doc_idx
+
+    def set_doc_idx(self, doc_idx_: np.ndarray) -> None:
+        """Replace this reader's table of documents. The file is not changed."""
+        self._doc_idx = doc_idx_
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @overload
+    def __getitem__(self, idx: SupportsIndex) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, idx: slice) -> list[np.ndarray]: ...
+    def __getitem__(self, idx: SupportsIndex | slice) -> np.ndarray | list[np.ndarray]:
+        if not isinstance(idx, slice):
+            return self.get(idx)
+        items = range(len(self))[idx]
+        if items.step != 1:
+            raise ValueError(f"a slice of {self.path} must be contiguous, not of step {idx.step}")
+        return [self.get(item) for item in items]
+
+    def get(self, idx: SupportsIndex, offset: int = 0, length: int | None = None) -> np.ndarray:
+        """`length` tokens of item `idx` from `offset` on; by default, all the rest."""
+        item, offset = operator.index(idx), operator.index(offset)
+        size = self.sizes.item(item)
+        length = size - offset if length is None else operator.index(length)
+        if not 0 <= offset <= offset + length <= size:
+            raise IndexError(
+                f"item {item} of {self.path} has {size} tokens, not {length} from {offset} on"
+            )
+        return self.read_tokens(self._index.first_token(item) + offset, length)
+
+    @abstractmethod
+    def read_tokens(self, start: int, count: int) -> np.ndarray:
+        """`count` tokens from token `start` of the `.bin` file on, across the ends of items."""
+
+    @abstractmethod
+    def _attach(self, data: BinaryIO) -> None:
+        """Keep what is needed to read the `.bin` file after `data` has been closed."""
+
+    def _open_data(self, prefix: str) -> None:
+        path = data_file_path(prefix)
+        with open_for_reading(path) as data:
+            found = os.fstat(data.fileno()).st_size
+            expected = self.total_tokens * self.dtype.itemsize
+            if found != expected:
+                raise UsageError(
+                    f"{path} has {found:,} bytes where its index describes {expected:,}: "
+                    f"it is cut off, or the two files do not belong together.\n{REBUILD}"
+                )
+            self._attach(data)
+
+    def _stamp_now(self) -> list[tuple[int, int]]:
+        paths = (index_file_path(self._absolute_path), data_file_path(self._absolute_path))
+        return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("path", "_absolute_path", "_doc_idx", "_stamp")
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._index = read_index(self._absolute_path, self._impl)
+        self._open_data(self._absolute_path)
+        if self._stamp_now() != self._stamp:  # otherwise the arrays have been checked already
+            raise UsageError(
+                f"The files of {self.path} have changed since they were first opened.\n"
+                "Do not rebuild data while a run reads it; start the run again."
+            )
+
+
+class MMapIndexedDataset(TokenReader):
+    """Reads the mmap format. Items are read-only views of the mapped file."""
+
+    _impl = "mmap"
+
+    def __init__(self, path: StrPath, skip_warmup: bool = False) -> None:
+        """Unless `skip_warmup`, the `.bin` file is read once, to bring it into the page cache."""
+        super().__init__(path)
+        if not skip_warmup:
+            with open_for_reading(data_file_path(path)) as data:
+                while data.read(_WARMUP_BYTES_AT_A_TIME):
+                    pass
+
+    def _attach(self, data: BinaryIO) -> None:
+        self._tokens = np.frombuffer(map_file(data), self.dtype)
+
+    def read_tokens(self, start: int, count: int) -> np.ndarray:
+        return self._tokens[start : start + count]
+
+
+class IndexedDataset(TokenReader):
+    """Reads the lazy format, with a system call for each item."""
+
+    _impl = "lazy"
+
+    def _attach(self, data: BinaryIO) -> None:
+        self._descriptor = os.dup(data.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read_tokens(self, start: int, count: int) -> np.ndarray:
+        tokens = np.empty(count, self.dtype)
+        self._read_into(tokens, start)
+        return tokens
+
+    def _read_into(self, tokens: np.ndarray, start: int) -> None:
+        unread, position = tokens.view(np.uint8).data, start * self.dtype.itemsize
+        while len(unread):
+            received = os.preadv(self._descriptor, [unread], position)
+            if received == 0:
+                raise UsageError(f"{data_file_path(self.path)} was cut off in use.\n{REBUILD}")
+            unread, position = unread[received:], position + received
+
+
+class IndexedCachedDataset(IndexedDataset):
+    """Reads the lazy format, and keeps in memory the items that `prefetch` names.
+
+    Other items come from the file. So do all items of an unpickled copy.
+    """
+
+    _impl = "cached"
+
+    def _attach(self, data: BinaryIO) -> None:
+        super()._attach(data)
+        self.prefetch([])
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        """Hold these items in memory, in place of those held so far."""
+        wanted = np.zeros(len(self) + 2, np.bool_)
+        wanted[1:-1][np.fromiter(indices, np.int64)] = True
+        # Neighbouring items make one run of tokens, which takes one read.
+        edges = np.flatnonzero(wanted[1:] != wanted[:-1])
+        first, last = edges[0::2], edges[1::2] - 1
+        starts = self._index.starts[first]
+        ends = self._index.starts[last] + self.sizes[last]
+        self._runs = [np.empty(length, self.dtype) for length in ends - starts]
+        self._run_starts = starts
+        for run, start in zip(self._runs, starts.tolist(), strict=True):
+            self._read_into(run, start)
+
+    def read_tokens(self, start: int, count: int) -> np.ndarray:
+        run = int(self._run_starts.searchsorted(start, side="right")) - 1
+        if run >= 0:
+            offset = start - self._run_starts.item(run)
+            if offset + count <= len(self._runs[run]):
+                return self._runs[run][offset : offset + count].copy()
+        return super().read_tokens(start, count)
