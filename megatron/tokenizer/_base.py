@@ -1,0 +1,109 @@
+"""What every tokenizer offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, SupportsInt
+
+from megatron.errors import UsageError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class UnsupportedError(UsageError, NotImplementedError):
+    """The tokenizer lacks what was asked of it. v2.5's scripts catch `NotImplementedError`."""
+
+
+class Tokenizer(ABC):
+    """Turns text into ids. Text that spells out a special token stays text."""
+
+    name: str
+    #: What a user should be told about the files that were loaded.
+    warnings: Sequence[str] = ()
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int:
+        """The number of ids, before any padding."""
+
+    @property
+    @abstractmethod
+    def vocab(self) -> dict[str, int]:
+        """The id of each token."""
+
+    @cached_property
+    def inv_vocab(self) -> dict[int, str]:
+        """The token of each id."""
+        return {token_id: token for token, token_id in self.vocab.items()}
+
+    @abstractmethod
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of `text`, with no special token added."""
+
+    def tokenize_to_array(self, text: str) -> NDArray[np.int32]:
+        """`tokenize` as an array, which some engines fill without making a list."""
+        import numpy as np
+
+        return np.array(self.tokenize(text), dtype=np.int32)
+
+    def detokenize(self, token_ids: Iterable[SupportsInt]) -> str:
+        """The text of a list, an array or a tensor of ids."""
+        raise UnsupportedError(f"--tokenizer-type {self.name} cannot restore text from ids.")
+
+    @property
+    def eod(self) -> int:
+        """The id that ends a document."""
+        raise UnsupportedError(
+            f"--tokenizer-type {self.name} has no end-of-document token.\n"
+            "GPT training and --append-eod need GPT2BPETokenizer, SentencePieceTokenizer "
+            "or NullTokenizer."
+        )
+
+    @property
+    def cls(self) -> int:
+        raise self._needs_wordpiece("[CLS]")
+
+    @property
+    def sep(self) -> int:
+        raise self._needs_wordpiece("[SEP]")
+
+    @property
+    def pad(self) -> int:
+        raise self._needs_wordpiece("[PAD]")
+
+    @property
+    def mask(self) -> int:
+        raise self._needs_wordpiece("[MASK]")
+
+    def _needs_wordpiece(self, token: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"--tokenizer-type {self.name} has no {token} token.\n"
+            "Use BertWordPieceLowerCase or BertWordPieceCase."
+        )
+
+    def _checked(self, token_ids: Iterable[SupportsInt]) -> list[int]:
+        """The ids as plain integers, all within the vocabulary."""
+        if hasattr(token_ids, "tolist"):  # one copy from a device, rather than one for each id
+            token_ids = token_ids.tolist()
+        ids = [int(token_id) for token_id in token_ids]
+        size = self.vocab_size
+        for token_id in ids:
+            if not 0 <= token_id < size:
+                raise UsageError(
+                    f"id {token_id} is outside the vocabulary of {self.name} (0 to {size - 1}).\n"
+                    "Check that the tokenizer's flags are those that the ids were made with."
+                )
+        return ids
+
+
+def without_surrogates(text: str) -> str:
+    """Replace each half of a broken surrogate pair, which JSON can spell, with U+FFFD."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text

@@ -1,0 +1,103 @@
+"""Choosing and building a tokenizer from a run's flags."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from megatron.console import print_rank_0
+from megatron.errors import UsageError
+from megatron.tokenizer._base import Tokenizer
+
+
+def _gpt2(vocab_file: str, merge_file: str) -> Tokenizer:
+    from megatron.tokenizer._gpt2 import GPT2BPETokenizer
+
+    return GPT2BPETokenizer(vocab_file, merge_file)
+
+
+def _sentencepiece(tokenizer_model: str) -> Tokenizer:
+    from megatron.tokenizer._sentencepiece import SentencePieceTokenizer
+
+    return SentencePieceTokenizer(tokenizer_model)
+
+
+def _null(vocab_size: int) -> Tokenizer:
+    from megatron.tokenizer._null import NullTokenizer
+
+    return NullTokenizer(vocab_size)
+
+
+def _wordpiece(vocab_file: str, lower_case: bool, vocab_extra_ids: int = 0) -> Tokenizer:
+    from megatron.tokenizer._wordpiece import WordPieceTokenizer
+
+    return WordPieceTokenizer(vocab_file, lower_case, vocab_extra_ids)
+
+
+class _Kind(NamedTuple):
+    """How to build one type of tokenizer, and the attributes of `args` that it takes."""
+
+    build: Callable[..., Tokenizer]
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+
+
+_KINDS = {
+    "BertWordPieceLowerCase": _Kind(
+        partial(_wordpiece, lower_case=True), ("vocab_file",), ("vocab_extra_ids",)
+    ),
+    "BertWordPieceCase": _Kind(
+        partial(_wordpiece, lower_case=False), ("vocab_file",), ("vocab_extra_ids",)
+    ),
+    "GPT2BPETokenizer": _Kind(_gpt2, ("vocab_file", "merge_file")),
+    "SentencePieceTokenizer": _Kind(_sentencepiece, ("tokenizer_model",)),
+    "GPTSentencePieceTokenizer": _Kind(_sentencepiece, ("tokenizer_model",)),
+    "NullTokenizer": _Kind(_null, ("vocab_size",)),
+}
+_SETTINGS = sorted({name for kind in _KINDS.values() for name in kind.required + kind.optional})
+
+TOKENIZER_TYPES = tuple(_KINDS)
+
+
+def build_tokenizer(args: Namespace) -> Tokenizer:
+    """Build the tokenizer that `args` describes, and set `args.padded_vocab_size`.
+
+    Attributes that `args` lacks count as flags that were not given.
+    """
+    type_name = getattr(args, "tokenizer_type", None)
+    if type_name not in _KINDS:
+        cause = "is not set" if type_name is None else f"{type_name} is unknown"
+        raise UsageError(f"--tokenizer-type {cause}.\nChoose one of: {', '.join(_KINDS)}.")
+    kind = _KINDS[type_name]
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name, None)) is not None}
+    if missing := [name for name in kind.required if name not in given]:
+        raise UsageError(
+            f"--tokenizer-type {type_name} needs {' and '.join(map(_flag, missing))}.\n"
+            "Add what is missing, or choose another --tokenizer-type."
+        )
+
+    used = {name: given.pop(name) for name in kind.required + kind.optional if name in given}
+    tokenizer = kind.build(**used)
+    args.padded_vocab_size = _padded_size(tokenizer.vocab_size, args)
+
+    for name, value in given.items():
+        if value:
+            print_rank_0(f"warning: --tokenizer-type {type_name} does not use {_flag(name)}.")
+    for warning in tokenizer.warnings:
+        print_rank_0(f"warning: {warning}")
+    return tokenizer
+
+
+def _padded_size(vocab_size: int, args: Namespace) -> int:
+    """The next size that gives each tensor rank a whole number of blocks of rows."""
+    multiple = 1
+    for name, default in ("make_vocab_size_divisible_by", 128), ("tensor_model_parallel_size", 1):
+        factor = getattr(args, name, default)
+        if factor < 1:
+            raise UsageError(f"{_flag(name)} {factor} is not positive.\nUse 1 or more.")
+        multiple *= factor
+    return -(-vocab_size // multiple) * multiple
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

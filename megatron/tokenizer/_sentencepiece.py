@@ -1,0 +1,53 @@
+"""SentencePiece models."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import SupportsInt
+
+import sentencepiece
+
+from megatron.errors import UsageError
+from megatron.tokenizer._base import Tokenizer, UnsupportedError, without_surrogates
+from megatron.tokenizer._files import read_bytes
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """Gives the ids that the library gives. The model's EOS token ends a document."""
+
+    name = "SentencePieceTokenizer"
+
+    def __init__(self, model_file: str) -> None:
+        self._model_file = model_file
+        self._model = sentencepiece.SentencePieceProcessor()
+        try:
+            self._model.load_from_serialized_proto(read_bytes("--tokenizer-model", model_file))
+        except (RuntimeError, ValueError):
+            raise UsageError(
+                f"--tokenizer-model {model_file} is not a SentencePiece model, or is damaged.\n"
+                "Give the .model file; tools/train_tokenizer.py makes one."
+            ) from None
+
+    @property
+    def vocab_size(self) -> int:
+        return self._model.get_piece_size()
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        return {self._model.id_to_piece(index): index for index in range(self.vocab_size)}
+
+    @property
+    def eod(self) -> int:
+        if self._model.eos_id() < 0:
+            raise UnsupportedError(
+                f"--tokenizer-model {self._model_file} has no EOS token to end documents with.\n"
+                "GPT training and --append-eod need a --tokenizer-model that has one, such as "
+                "those of tools/train_tokenizer.py."
+            )
+        return self._model.eos_id()
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._model.encode(without_surrogates(text))
+
+    def detokenize(self, token_ids: Iterable[SupportsInt]) -> str:
+        ids = self._checked(token_ids)
+        return self._model.decode(ids) if ids else ""
