@@ -1,0 +1,173 @@
+"""How many microbatches make up a step, with a fixed or a growing global batch."""
+
+import math
+from abc import ABC, abstractmethod
+from argparse import Namespace
+
+from megatron.errors import UsageError
+
+__all__ = [
+    "ConstantNumMicroBatches",
+    "NumMicroBatchesCalculator",
+    "RampupBatchsizeNumMicroBatches",
+    "build_num_microbatches_calculator",
+    "iterations_for_samples",
+]
+
+
+class NumMicroBatchesCalculator(ABC):
+    """The size of the next step, as a function of the samples consumed so far."""
+
+    num_micro_batches: int
+    current_global_batch_size: int
+    ramp_samples: float = math.inf
+    """Beyond this many consumed samples the size no longer changes."""
+
+    def get(self) -> int:
+        """The number of microbatches that each model replica runs in a step."""
+        return self.num_micro_batches
+
+    def get_current_global_batch_size(self) -> int:
+        return self.current_global_batch_size
+
+    @abstractmethod
+    def update(self, consumed_samples: int, consistency_check: bool) -> None:
+        """Move to `consumed_samples`. The check refuses a batch that is not whole microbatches."""
+
+
+class ConstantNumMicroBatches(NumMicroBatchesCalculator):
+    """The same global batch in every step."""
+
+    ramp_samples = 0
+
+    def __init__(
+        self, global_batch_size: int, micro_batch_size: int, data_parallel_size: int
+    ) -> None:
+        _check_whole_microbatches(global_batch_size, micro_batch_size, data_parallel_size)
+        self.current_global_batch_size = global_batch_size
+        self.num_micro_batches = global_batch_size // (micro_batch_size * data_parallel_size)
+
+    def update(self, consumed_samples: int, consistency_check: bool) -> None:
+        """Nothing depends on the position."""
+
+
+class RampupBatchsizeNumMicroBatches(NumMicroBatchesCalculator):
+    """A global batch that grows in equal increments, spread evenly over `ramup_samples` samples."""
+
+    def __init__(
+        self,
+        start_batch_size: int,
+        batch_size_increment: int,
+        ramup_samples: int,
+        global_batch_size: int,
+        micro_batch_size: int,
+        data_parallel_size: int,
+    ) -> None:
+        _check_ramp(start_batch_size, batch_size_increment, ramup_samples, global_batch_size)
+        _check_whole_microbatches(global_batch_size, micro_batch_size, data_parallel_size)
+        first = start_batch_size if ramup_samples > 0 else global_batch_size
+        self.batch_sizes = range(first, global_batch_size + 1, batch_size_increment)
+        self.ramp_samples = ramup_samples
+        self.micro_batch_size = micro_batch_size
+        self.data_parallel_size = data_parallel_size
+        self.update(0, consistency_check=False)
+
+    def update(self, consumed_samples: int, consistency_check: bool) -> None:
+        size = self._batch_size_at(consumed_samples)
+        if consistency_check:
+            self._check(size)
+        self.current_global_batch_size = size
+        self.num_micro_batches = size // (self.micro_batch_size * self.data_parallel_size)
+
+    def check_batch_sizes(self) -> None:
+        """Refuse now a ramp that `update` would refuse in the middle of the run."""
+        for size in self.batch_sizes[:2]:  # the sizes are evenly spaced, so two decide for all
+            self._check(size)
+
+    def _batch_size_at(self, consumed_samples: int) -> int:
+        increments = len(self.batch_sizes) - 1
+        if increments == 0 or consumed_samples > self.ramp_samples:
+            return self.batch_sizes[-1]
+        # In floating point on purpose: its rounding decides the step at which v2.5's batch grows.
+        samples_per_increment = self.ramp_samples / increments
+        return self.batch_sizes[int(consumed_samples / samples_per_increment)]
+
+    def _check(self, size: int) -> None:
+        unit = self.micro_batch_size * self.data_parallel_size
+        if size % unit:
+            raise UsageError(
+                f"--rampup-batch-size passes through a batch of {size}, which is not divisible by "
+                f"{_describe_unit(self.micro_batch_size, self.data_parallel_size)}.\n"
+                f"Make its start and its increment multiples of {unit}."
+            )
+
+
+def build_num_microbatches_calculator(args: Namespace) -> NumMicroBatchesCalculator:
+    """The calculator that the batch-size flags describe."""
+    sizes = args.global_batch_size, args.micro_batch_size, args.data_parallel_size
+    if args.rampup_batch_size is None:
+        return ConstantNumMicroBatches(*sizes)
+    try:
+        start, increment, samples = (int(value) for value in args.rampup_batch_size)
+    except ValueError:
+        given = " ".join(map(str, args.rampup_batch_size))
+        raise UsageError(
+            f"--rampup-batch-size needs three whole numbers, not {given!r}.\n"
+            "Give the first batch size, the increment and the ramp's samples, as in 16 16 100000."
+        ) from None
+    return RampupBatchsizeNumMicroBatches(start, increment, samples, *sizes)
+
+
+def iterations_for_samples(calculator: NumMicroBatchesCalculator, train_samples: int) -> int:
+    """How many whole steps fit in `train_samples`. Leaves `calculator` at 0 consumed samples."""
+    iterations = consumed = 0
+    while True:
+        calculator.update(consumed, False)
+        size = calculator.get_current_global_batch_size()
+        if consumed > calculator.ramp_samples or consumed + size > train_samples:
+            break
+        iterations += 1
+        consumed += size
+    calculator.update(0, False)
+    return iterations + (train_samples - consumed) // size
+
+
+def _check_ramp(start: int, increment: int, samples: int, final: int) -> None:
+    ramp = f"--rampup-batch-size {start} {increment} {samples}"
+    if start <= 0 or increment <= 0 or samples < 0:
+        raise UsageError(
+            f"{ramp} is not a ramp.\n"
+            "Give a first size and an increment above 0, and a number of samples of 0 or more."
+        )
+    if start > final:
+        raise UsageError(
+            f"{ramp} starts above --global-batch-size {final}, where it has to end.\n"
+            "Start lower, or raise --global-batch-size."
+        )
+    if excess := (final - start) % increment:
+        raise UsageError(
+            f"{ramp} steps past --global-batch-size {final}.\n"
+            f"Choose an increment that divides {final - start}, or a global batch size of "
+            f"{final - excess} or {final - excess + increment}."
+        )
+
+
+def _check_whole_microbatches(size: int, micro_batch_size: int, data_parallel_size: int) -> None:
+    if min(size, micro_batch_size, data_parallel_size) <= 0:
+        raise UsageError(
+            f"--global-batch-size {size} cannot be made of "
+            f"{_describe_unit(micro_batch_size, data_parallel_size)}.\n"
+            "All three must be above 0."
+        )
+    unit = micro_batch_size * data_parallel_size
+    if excess := size % unit:
+        nearest = ", ".join(str(n) for n in (size - excess, size - excess + unit) if n)
+        raise UsageError(
+            f"--global-batch-size {size} is not divisible by "
+            f"{_describe_unit(micro_batch_size, data_parallel_size)}.\n"
+            f"The nearest global batch sizes that fit: {nearest}."
+        )
+
+
+def _describe_unit(micro_batch_size: int, data_parallel_size: int) -> str:
+    return f"--micro-batch-size {micro_batch_size} x data-parallel size {data_parallel_size}"
