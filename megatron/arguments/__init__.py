@@ -1,0 +1,59 @@
+"""The command line of a training script.
+
+`groups/` declares the flags by topic, and `refused.py` those of v2.5 that have no use here.
+`parse_args` reads them, checks them, derives what follows from them, and checks that too.
+"""
+
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+from megatron.arguments.check_flags import TOKENIZER_INPUTS, check_flags
+from megatron.arguments.check_sizes import check_head_size, check_layout
+from megatron.arguments.check_training import check_training_args
+from megatron.arguments.derive import apply_script_defaults, derive_values, lr_schedule_lengths
+from megatron.arguments.displaced import own_args
+from megatron.arguments.parser import ExtraArgsProvider, read_command_line
+from megatron.console import print_rank_0
+
+__all__ = [
+    "check_training_args",
+    "lr_schedule_lengths",
+    "own_args",
+    "parse_args",
+    "print_arguments",
+]
+
+
+def parse_args(
+    extra_args_provider: ExtraArgsProvider | None = None,
+    defaults: Mapping[str, Any] = {},
+    ignore_unknown_args: bool = False,
+) -> Namespace:
+    """Read `sys.argv`, and raise a `UsageError` for the first mistake in it.
+
+    `extra_args_provider(parser)` adds a script's own flags. `defaults` fills the attributes that
+    are still None after parsing.
+    """
+    args, given = read_command_line(sys.argv[1:], extra_args_provider, ignore_unknown_args)
+    apply_script_defaults(args, defaults)
+    for dest, readers in TOKENIZER_INPUTS.items():
+        if args.tokenizer_type in readers:
+            # Whoever picks this tokenizer has no other way to give it its input.
+            args.displaced_defaults.pop(dest, None)
+    check_flags(own_args(args), given)
+    check_head_size(args)
+    derive_values(args)
+    check_layout(args)
+    return args
+
+
+def print_arguments(args: Namespace) -> None:
+    """Print every value on the first rank, in v2.5's table."""
+    rows = [
+        f"  {name} {'.' * (48 - len(name))} {vars(args)[name]}"
+        for name in sorted(vars(args), key=str.lower)
+    ]
+    header, footer = " arguments ".center(59, "-"), " end of arguments ".center(59, "-")
+    print_rank_0("\n".join([header, *rows, footer]))

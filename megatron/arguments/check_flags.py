@@ -1,0 +1,132 @@
+"""Checks of the flags as given: each one's range, and which of them go together."""
+
+import math
+from argparse import Namespace
+from collections.abc import Container
+
+from megatron.arguments.flag import show, spell
+from megatron.arguments.groups import FLAGS
+from megatron.errors import UsageError
+
+_REQUIRED = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "max_position_embeddings",
+    "micro_batch_size",
+)
+
+# Each of these needs at least one of the others.
+_NEEDS = {
+    "save": ("save_interval",),
+    "finetune": ("load",),
+    "loss_scale": ("fp16", "bf16"),
+    "fp32_residual_connection": ("fp16", "bf16"),
+    "fp16_lm_cross_entropy": ("fp16",),
+    "distribute_checkpointed_activations": ("checkpoint_activations",),
+}
+
+_KEEP_ONE = "Keep one of them."
+_EXCLUSIVE = (
+    ("fp16", "bf16", _KEEP_ONE),
+    ("seq_length", "encoder_seq_length", _KEEP_ONE),
+    ("override_lr_scheduler", "use_checkpoint_lr_scheduler", _KEEP_ONE),
+    ("train_iters", "train_samples", _KEEP_ONE),
+    ("train_iters", "lr_decay_samples", "Use --lr-decay-iters."),
+    ("train_iters", "lr_warmup_samples", "Use --lr-warmup-iters."),
+    ("train_iters", "rampup_batch_size", "With a ramp, give the length as --train-samples."),
+    ("train_samples", "lr_decay_iters", "Use --lr-decay-samples."),
+    ("train_samples", "lr_warmup_iters", "Use --lr-warmup-samples."),
+    ("lr_warmup_fraction", "lr_warmup_iters", _KEEP_ONE),
+    ("lr_warmup_fraction", "lr_warmup_samples", _KEEP_ONE),
+)
+
+TOKENIZER_INPUTS = {
+    "vocab_size": ("NullTokenizer",),
+    "tokenizer_model": ("SentencePieceTokenizer", "GPTSentencePieceTokenizer"),
+}
+"""Flags that only some tokenizer types read."""
+
+
+def check_flags(args: Namespace, given: Container[str]) -> None:
+    """Check `args` before anything is derived. `given` has the names on the command line."""
+    _check_ranges(args)
+    _check_required(args)
+    _check_combinations(args)
+    _check_orderings(args)
+    _check_tokenizer_inputs(args, given)
+    _check_split(args.split)
+
+
+def _check_ranges(args: Namespace) -> None:
+    for flag in FLAGS:
+        value = getattr(args, flag.dest)
+        if flag.allowed and value is not None and not flag.allowed.contains(value):
+            finite = "" if math.isfinite(value) else "finite and "
+            raise UsageError(
+                f"{flag.name} {value} is out of range.\n"
+                f"It must be {finite}{flag.allowed.description}."
+            )
+
+
+def _check_required(args: Namespace) -> None:
+    missing = [spell(dest) for dest in _REQUIRED if getattr(args, dest) is None]
+    if args.seq_length is None and args.encoder_seq_length is None:
+        missing.append("--seq-length")
+    if missing:
+        raise UsageError(
+            f"missing {', '.join(missing)}.\n"
+            "Every run needs the model's sizes, --seq-length and --micro-batch-size; see --help."
+        )
+
+
+def _check_combinations(args: Namespace) -> None:
+    for first, second, remedy in _EXCLUSIVE:
+        if _is_set(args, first) and _is_set(args, second):
+            raise UsageError(f"{spell(first)} cannot be combined with {spell(second)}.\n{remedy}")
+    for dest, alternatives in _NEEDS.items():
+        if _is_set(args, dest) and not any(_is_set(args, other) for other in alternatives):
+            needed = " or ".join(map(spell, alternatives))
+            raise UsageError(
+                f"{spell(dest)} needs {needed}.\nAdd {needed}, or remove {spell(dest)}."
+            )
+
+
+def _is_set(args: Namespace, dest: str) -> bool:
+    return any(flag.dest == dest and getattr(args, dest) != flag.default for flag in FLAGS)
+
+
+def _check_orderings(args: Namespace) -> None:
+    pairs = [("min_lr", "lr")]
+    for length in ("seq_length", "encoder_seq_length", "decoder_seq_length"):
+        pairs.append((length, "max_position_embeddings"))
+    if args.fp16 and args.loss_scale is None:
+        pairs.append(("min_loss_scale", "initial_loss_scale"))
+    for lower, upper in pairs:
+        low, high = getattr(args, lower), getattr(args, upper)
+        if low is not None and high is not None and low > high:
+            raise UsageError(
+                f"{show(args, lower)} is above {show(args, upper)}.\n"
+                f"Lower {spell(lower)}, or raise {spell(upper)}."
+            )
+
+
+def _check_tokenizer_inputs(args: Namespace, given: Container[str]) -> None:
+    for dest, readers in TOKENIZER_INPUTS.items():
+        if spell(dest) in given and args.tokenizer_type not in readers:
+            raise UsageError(
+                f"{spell(dest)} is not used by --tokenizer-type {args.tokenizer_type}.\n"
+                f"Choose --tokenizer-type {' or '.join(readers)}, or remove {spell(dest)}."
+            )
+
+
+def _check_split(split: str) -> None:
+    try:
+        shares = [float(part) for part in split.split("," if "," in split else "/")]
+    except ValueError:
+        shares = []
+    if not (all(0 <= share < math.inf for share in shares) and sum(shares[:3]) > 0):
+        raise UsageError(
+            f"--split {split!r} is not a list of proportions.\n"
+            "Give up to three numbers, none negative and not all 0, as in 949,50,1."
+        )

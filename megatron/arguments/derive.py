@@ -1,0 +1,75 @@
+"""Values that follow from the flags and from the launcher."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from megatron.console import print_rank_0
+from megatron.launch import current_launch
+
+
+def apply_script_defaults(args: Namespace, defaults: Mapping[str, Any]) -> None:
+    """Fill what is still None. As in v2.5, even a default of the parser wins over the script's."""
+    for name, default in defaults.items():
+        current = getattr(args, name, None)
+        if current is None:
+            setattr(args, name, default)
+        elif current != default:
+            print_rank_0(f"WARNING: {name} is {current}, overriding the script's default {default}")
+
+
+def derive_values(args: Namespace) -> None:
+    """Add the derived attributes. Divisions round down here, and are checked afterwards."""
+    _derive_layout(args)
+    _fill(args, "global_batch_size", args.micro_batch_size * args.data_parallel_size)
+    _fill(args, "ffn_hidden_size", 4 * args.hidden_size)
+    _fill(args, "kv_channels", args.hidden_size // args.num_attention_heads)
+    _fill(args, "seq_length", args.encoder_seq_length)
+    _fill(args, "encoder_seq_length", args.seq_length)
+    _fill(args, "dataloader_type", "single")
+    _fill(args, "padded_vocab_size", None)
+    _fill(args, "trained_vocab_size", None)
+    args.consumed_train_samples = 0
+    args.consumed_valid_samples = 0
+
+    args.params_dtype = torch.float32
+    if args.fp16:
+        args.params_dtype = torch.float16
+    if args.bf16:
+        args.params_dtype = torch.bfloat16
+        args.accumulate_allreduce_grads_in_fp32 = True
+    if args.accumulate_allreduce_grads_in_fp32:
+        args.use_contiguous_buffers_in_ddp = True
+
+
+def lr_schedule_lengths(args: Namespace) -> tuple[float, int]:
+    """Where the warm-up and the decay end, in samples."""
+    if args.train_samples is not None:  # asked first, as training derives train_iters from it
+        warmup = args.lr_warmup_samples
+        decay = args.lr_decay_samples or args.train_samples
+    else:
+        warmup = args.lr_warmup_iters * args.global_batch_size
+        decay = (args.lr_decay_iters or args.train_iters) * args.global_batch_size
+    if args.lr_warmup_fraction is not None:
+        warmup = args.lr_warmup_fraction * decay
+    return warmup, decay
+
+
+def _derive_layout(args: Namespace) -> None:
+    if torch.distributed.is_initialized():
+        args.rank = torch.distributed.get_rank()
+        args.world_size = torch.distributed.get_world_size()
+    else:
+        launch = current_launch()
+        args.rank, args.world_size = launch.rank, launch.world_size
+    stages = args.pipeline_model_parallel_size
+    args.data_parallel_size = args.world_size // (args.tensor_model_parallel_size * stages)
+    chunk = args.num_layers_per_virtual_pipeline_stage
+    args.virtual_pipeline_model_parallel_size = chunk and args.num_layers // stages // chunk
+
+
+def _fill(args: Namespace, name: str, value: Any) -> None:
+    if getattr(args, name, None) is None:
+        setattr(args, name, value)

@@ -1,0 +1,27 @@
+"""Every flag that a user may give, by topic, in the order of `--help`."""
+
+from megatron.arguments.groups.checkpoints import CHECKPOINTS
+from megatron.arguments.groups.data import DATA, TOKENIZER
+from megatron.arguments.groups.hints import HINTS
+from megatron.arguments.groups.logs import LOGS
+from megatron.arguments.groups.model import MODEL
+from megatron.arguments.groups.optimization import LEARNING_RATE, OPTIMIZER, PRECISION
+from megatron.arguments.groups.parallelism import PARALLELISM
+from megatron.arguments.groups.training import TRAINING
+
+__all__ = ["FLAGS", "GROUPS"]
+
+GROUPS = (
+    MODEL,
+    TRAINING,
+    OPTIMIZER,
+    LEARNING_RATE,
+    PRECISION,
+    PARALLELISM,
+    DATA,
+    TOKENIZER,
+    CHECKPOINTS,
+    LOGS,
+    HINTS,
+)
+FLAGS = tuple(flag for group in GROUPS for flag in group.flags)

@@ -1,0 +1,103 @@
+"""Flags for the corpus and its tokenizer."""
+
+from megatron.arguments.flag import (
+    NON_NEGATIVE,
+    Group,
+    choice,
+    integer,
+    new,
+    off_switch,
+    path,
+    switch,
+    value,
+)
+from megatron.tokenizer import TOKENIZER_TYPES
+
+DATA = Group(
+    "Data",
+    (
+        value(
+            "--data-path",
+            None,
+            "The path of a .bin and .idx pair, without the suffix. "
+            "To blend several: WEIGHT PREFIX WEIGHT PREFIX ...",
+            nargs="*",
+            metavar="PREFIX",
+        ),
+        value(
+            "--split",
+            "969, 30, 1",
+            "The proportions in which the documents go to training, validation and test.",
+            type=str,
+            metavar="A,B,C",
+        ),
+        integer("--seq-length", None, "Tokens per training sequence. Required."),
+        integer("--encoder-seq-length", None, "May be given in place of --seq-length."),
+        choice(
+            "--data-impl",
+            ("lazy", "cached", "mmap", "infer"),
+            "infer",
+            "How the files were written and are read. infer asks the .idx file.",
+        ),
+        new(
+            path(
+                "--data-cache-path",
+                "DIR",
+                "Keep the indices of the sample order here instead of beside the data.",
+            )
+        ),
+        switch("--mmap-warmup", "Pull the data into the page cache before training."),
+        choice(
+            "--dataloader-type",
+            ("single", "cyclic"),
+            None,
+            "single reads the samples once, in order; cyclic shuffles them anew for each "
+            "of any number of epochs. If unset, single.",
+        ),
+        new(
+            off_switch(
+                "--no-data-sharding",
+                "data_sharding",
+                "Make cyclic shuffle the whole data set, not each rank's share, so that its "
+                "order does not depend on the data-parallel size. That of single never does.",
+            )
+        ),
+        integer(
+            "--num-workers",
+            2,
+            "Processes that prepare batches for each loader. With 0, the rank does it itself.",
+            NON_NEGATIVE,
+        ),
+        switch("--reset-position-ids", "Count each document's positions from 0."),
+        switch("--reset-attention-mask", "Confine attention to the token's own document."),
+        switch(
+            "--eod-mask-loss",
+            "Leave out of the loss the prediction that follows an end-of-document token.",
+        ),
+    ),
+)
+
+TOKENIZER = Group(
+    "Tokenizer",
+    (
+        choice(
+            "--tokenizer-type",
+            TOKENIZER_TYPES,
+            None,
+            "The tokenizer that made the data. NullTokenizer is for data that is already ids. "
+            "If unset, the script chooses.",
+        ),
+        path(
+            "--vocab-file", "FILE", "The vocab.json of GPT-2's BPE, or the vocab.txt of WordPiece."
+        ),
+        path("--merge-file", "FILE", "The merges.txt of GPT-2's BPE."),
+        new(path("--tokenizer-model", "FILE", "The .model file of a SentencePiece tokenizer.")),
+        new(
+            integer(
+                "--vocab-size",
+                None,
+                "The number of ids, for NullTokenizer only. The id N - 1 ends a document.",
+            )
+        ),
+    ),
+)

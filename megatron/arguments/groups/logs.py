@@ -1,0 +1,41 @@
+"""Flags for what a run reports."""
+
+from megatron.arguments.flag import Group, integer, new, off_switch, path, switch
+
+LOGS = Group(
+    "Logs",
+    (
+        integer("--log-interval", 100, "Print the iteration line after every N steps."),
+        switch("--log-params-norm", "Report the L2 norm of all parameters."),
+        switch("--log-num-zeros-in-grad", "Report how many elements of the gradient are 0."),
+        new(
+            path(
+                "--metrics-file",
+                "PATH",
+                "Append one JSON object for every step and every evaluation, at full precision.",
+            )
+        ),
+        path("--tensorboard-dir", "DIR", "Turn TensorBoard logging on, and write it to DIR."),
+        integer("--tensorboard-log-interval", 1, "Write to TensorBoard after every N steps."),
+        integer("--tensorboard-queue-size", 1000, "Let up to N events wait to be written to disk."),
+        switch("--log-timers-to-tensorboard", "Plot the timers."),
+        switch("--log-batch-size-to-tensorboard", "Plot the global batch size."),
+        switch(
+            "--log-validation-ppl-to-tensorboard", "Plot perplexity beside the validation loss."
+        ),
+        switch(
+            "--log-memory-to-tensorboard",
+            "Plot memory use: the allocator's on a GPU, and resident memory on CPU.",
+        ),
+        off_switch(
+            "--no-log-learnig-rate-to-tensorboard",
+            "log_learning_rate_to_tensorboard",
+            "Do not plot the learning rate. The name is spelled as in v2.5.",
+        ),
+        off_switch(
+            "--no-log-loss-scale-to-tensorboard",
+            "log_loss_scale_to_tensorboard",
+            "Do not plot the loss scale.",
+        ),
+    ),
+)

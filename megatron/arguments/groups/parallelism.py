@@ -1,0 +1,62 @@
+"""Flags that spread the work over the ranks."""
+
+from megatron.arguments.flag import (
+    NON_NEGATIVE,
+    Group,
+    choice,
+    integer,
+    new,
+    off_switch,
+    value,
+)
+
+PARALLELISM = Group(
+    "Parallelism",
+    (
+        integer(
+            "--tensor-model-parallel-size",
+            1,
+            "Split every layer over N ranks. N must divide the heads and --ffn-hidden-size.",
+        ),
+        integer(
+            "--pipeline-model-parallel-size",
+            1,
+            "Cut the layers into N equal stages. Tensor size x N ranks hold one copy of the model, "
+            "and the copies that the job has ranks for train data-parallel.",
+        ),
+        integer(
+            "--num-layers-per-virtual-pipeline-stage",
+            None,
+            "Interleave the pipeline, dealing the layers to the stages N at a time. Needs at least "
+            "2 stages, and a number of microbatches that is a multiple of the stages.",
+        ),
+        off_switch(
+            "--no-scatter-gather-tensors-in-pipeline",
+            "scatter_gather_tensors_in_pipeline",
+            "Do not split the traffic between two stages among their tensor ranks.",
+        ),
+        choice(
+            "--distributed-backend",
+            ("nccl", "gloo"),
+            "nccl",
+            "The backend of torch.distributed. Without a GPU, nccl falls back to gloo.",
+        ),
+        integer(
+            "--local_rank",
+            None,
+            "This process's number on its host. torch.distributed.launch passes it; under other "
+            "launchers it is read from the environment.",
+            NON_NEGATIVE,
+        ),
+        new(integer("--local-rank", None, "PyTorch 2's spelling of --local_rank.", NON_NEGATIVE)),
+        value(
+            "--lazy-mpu-init",
+            None,
+            "Leave the process groups to a function that initialize_megatron returns, for a "
+            "framework that starts torch.distributed itself. Every value but an empty one turns "
+            "this on, even False.",
+            type=bool,
+            metavar="ANY",
+        ),
+    ),
+)

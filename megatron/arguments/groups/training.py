@@ -1,0 +1,86 @@
+"""Flags for the size and the number of steps."""
+
+from megatron.arguments.flag import NON_NEGATIVE, Group, Range, integer, new, switch, value
+
+_SEED = Range("from 1 to 4294967295", lambda seed: 0 < seed < 2**32)  # NumPy's generator's limit
+
+TRAINING = Group(
+    "Training",
+    (
+        integer(
+            "--micro-batch-size", None, "Sequences that go through the model together. Required."
+        ),
+        integer(
+            "--global-batch-size",
+            None,
+            "Sequences per step, summed over microbatches and data-parallel ranks. "
+            "If unset, --micro-batch-size x the data-parallel size.",
+        ),
+        value(
+            "--rampup-batch-size",
+            None,
+            "START INCREMENT SAMPLES: start with a batch of START and add INCREMENT at even "
+            "distances, to reach --global-batch-size after SAMPLES samples. Needs --train-samples.",
+            nargs="*",
+            metavar="N",
+        ),
+        integer(
+            "--train-iters",
+            None,
+            "Train until step N. Training needs either this or --train-samples.",
+        ),
+        integer("--train-samples", None, "Train for as many whole steps as fit in N samples."),
+        new(
+            switch(
+                "--calculate-per-token-loss",
+                "Average the loss over all unmasked tokens of a step, instead of averaging the "
+                "microbatches' means.",
+            )
+        ),
+        integer(
+            "--seed",
+            1234,
+            "Decides the initial weights, the dropout masks and the order of the data.",
+            _SEED,
+        ),
+        integer("--eval-interval", 1000, "Validate after every N steps."),
+        integer(
+            "--eval-iters",
+            100,
+            "Batches per validation and in the final test; 0 turns both off.",
+            NON_NEGATIVE,
+        ),
+        integer(
+            "--exit-interval",
+            None,
+            "Exit at the next step that N divides, after a checkpoint if --save is given.",
+        ),
+        integer(
+            "--exit-duration-in-mins",
+            None,
+            "Exit after the first step that ends N minutes into the job, after a checkpoint if "
+            "--save is given.",
+        ),
+        new(
+            integer(
+                "--max-consecutive-skips",
+                10,
+                "Stop with an error when N steps in a row have a gradient that is not finite. "
+                "Overflows do not count while a dynamic loss scale can still fall.",
+            )
+        ),
+        switch(
+            "--checkpoint-activations",
+            "Keep only the layers' inputs, and run their forward pass again in the backward pass.",
+        ),
+        integer(
+            "--checkpoint-num-layers",
+            1,
+            "With --checkpoint-activations, keep one input for every N layers.",
+        ),
+        switch(
+            "--distribute-checkpointed-activations",
+            "With --checkpoint-activations, let each tensor rank keep a slice of those inputs.",
+        ),
+    ),
+)

@@ -1,0 +1,132 @@
+"""From the command line to a namespace, with every mistake a `UsageError`."""
+
+import re
+from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, Namespace
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
+from difflib import get_close_matches
+from typing import Any, NoReturn
+
+from megatron.arguments.flag import Flag
+from megatron.arguments.groups import FLAGS, GROUPS
+from megatron.arguments.refused import REFUSALS, check_none_refused
+from megatron.errors import UsageError
+
+ExtraArgsProvider = Callable[[ArgumentParser], ArgumentParser]
+
+_SEE_HELP = "--help lists the flags."
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if found := re.match(r"argument ([^/:]+)[^:]*: (.*?)( \(choose from .*)?$", message):
+            name, cause = found[1], found[2]
+            if action := self._option_string_actions.get(name):
+                raise UsageError(f"{name}: {cause}.\nIt takes {_expected_value(action)}.") from None
+        raise UsageError(f"{message}.\n{_SEE_HELP}") from None
+
+
+def build_parser(
+    extra_args_provider: ExtraArgsProvider | None = None,
+) -> tuple[ArgumentParser, list[Flag]]:
+    """The parser, and those of our flags that it lacks because the script defines them itself.
+
+    The provider sees the flags that it would see in v2.5. Newer ones are added after it, where it
+    has left both the name and the attribute free.
+    """
+    parser: ArgumentParser = _Parser(usage="%(prog)s FLAGS", allow_abbrev=False)
+    sections = [(parser.add_argument_group(group.title), group.flags) for group in GROUPS]
+    for section, flags in sections:
+        for flag in flags:
+            if not flag.is_new:
+                _add(section, flag, _help(flag))
+    for refusal in REFUSALS:
+        for flag in refusal.flags:
+            _add(parser, flag, SUPPRESS)
+
+    taken = _let_script_add_flags(parser, extra_args_provider)
+    displaced = [flag for flag in FLAGS if flag.is_new and taken & {flag.name, flag.dest}]
+    for section, flags in sections:
+        for flag in flags:
+            if flag.is_new and flag not in displaced:
+                _add(section, flag, _help(flag))
+    return parser, displaced
+
+
+def read_command_line(
+    argv: Sequence[str], extra_args_provider: ExtraArgsProvider | None, ignore_unknown_args: bool
+) -> tuple[Namespace, set[str]]:
+    """The values as parsed, and the names of those of our flags that `argv` gives."""
+    parser, displaced = build_parser(extra_args_provider)
+    # Abbreviations are off, so a flag is given exactly when its whole name is there.
+    given = {word.partition("=")[0] for word in argv} - {flag.name for flag in displaced}
+    check_none_refused(given)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and not ignore_unknown_args:
+        raise UsageError(_explain_unknown(unknown[0], _usable_names(parser)))
+
+    for refusal in REFUSALS:
+        if not refusal.keeps_attributes:
+            for flag in refusal.flags:
+                delattr(args, flag.dest)
+    args.displaced_defaults = {flag.dest: flag.default for flag in displaced}
+    for flag in displaced:
+        vars(args).setdefault(flag.dest, flag.default)
+    return args, given
+
+
+def _let_script_add_flags(parser: ArgumentParser, provider: ExtraArgsProvider | None) -> set[str]:
+    """Run the provider, and return the flag names and attribute names that it took."""
+    if provider is None:
+        return set()
+    ours = set(parser._actions)
+    try:
+        provider(parser)
+    except ArgumentError as error:
+        raise UsageError(
+            f"the script's extra_args_provider cannot add its {error}.\n"
+            "Give the script's flag another name."
+        ) from None
+    added = set(parser._actions) - ours
+    return {name for action in added for name in (action.dest, *action.option_strings)}
+
+
+def _add(section: Any, flag: Flag, help: str) -> None:
+    # A provider's `set_defaults` may have come before the flag, and must still count.
+    preset = section.get_default(flag.dest)
+    default = copy(flag.default) if preset is None else preset
+    section.add_argument(flag.name, dest=flag.dest, default=default, help=help, **flag.options)
+
+
+def _help(flag: Flag) -> str:
+    text = flag.help.replace("%", "%%")
+    takes_value = "action" not in flag.options
+    return f"{text} Default: %(default)s." if takes_value and flag.default is not None else text
+
+
+def _expected_value(action: Action) -> str:
+    if action.choices:
+        return "one of: " + ", ".join(map(str, action.choices))
+    if action.nargs == 0:
+        return "no value"
+    kinds: dict[object, str] = {int: "a whole number", float: "a number"}
+    return kinds.get(action.type, "a value; see --help")
+
+
+def _usable_names(parser: ArgumentParser) -> list[str]:
+    shown = (action for action in parser._actions if action.help != SUPPRESS)
+    return [name for action in shown for name in action.option_strings]
+
+
+def _explain_unknown(word: str, names: Collection[str]) -> str:
+    if not word.startswith("-"):
+        return (
+            f"the value {word!r} belongs to no flag.\n"
+            "Remove it, or check the flag before it: a switch takes no value, most others take one."
+        )
+    name = word.partition("=")[0]
+    tidied = "--" + name.lstrip("-").replace("_", "-")
+    nearest = [known for known in names if known.startswith(tidied)][:3]
+    nearest = nearest or get_close_matches(tidied, names, n=1, cutoff=0.7)
+    remedy = f"Did you mean {' or '.join(nearest)}?" if nearest else _SEE_HELP
+    return f"there is no flag {name}.\n{remedy}"
