@@ -1,0 +1,80 @@
+"""Turning a batch of records into ids: the work that is shared among processes."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron.corpus._reader import Batch
+from megatron.errors import UsageError
+from megatron.tokenizer import Tokenizer
+
+_SENTENCE_GAP = re.compile(r"(?<=[.!?])([ \t\n]+)")
+
+
+def split_sentences(text: str, keep_newlines: bool = False) -> list[str]:
+    """Cut at the whitespace after `.`, `!` or `?`. It is dropped, or kept up to its last LF."""
+    parts = _SENTENCE_GAP.split(text)
+    sentences, gaps = parts[::2], parts[1::2]
+    if keep_newlines:
+        for index, gap in enumerate(gaps):
+            sentences[index] += gap[: gap.rfind("\n") + 1]
+    return sentences
+
+
+@dataclass(frozen=True)
+class EncodedDocuments:
+    """The documents under one key, in the form that the data set builders take."""
+
+    tokens: NDArray[np.int32]
+    item_lengths: list[int]
+    items_per_document: list[int]
+
+
+@dataclass(frozen=True)
+class EncodedBatch:
+    by_key: list[EncodedDocuments]
+    records: int
+    bytes_read: int
+
+
+class Encoder:
+    """Tokenizes batches. Sentences and documents that give no tokens are left out."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        append_eod: bool = False,
+        by_sentence: bool = False,
+        keep_newlines: bool = False,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.by_sentence = by_sentence
+        self._keep_newlines = keep_newlines
+        self._ending = np.array([tokenizer.eod] if append_eod else [], np.int32)
+
+    def __call__(self, batch: Batch) -> EncodedBatch:
+        documents: list[list[list[NDArray[np.int32]]]] = [[] for _ in batch.keys]
+        for line_number, texts in batch.documents():
+            for index, text in enumerate(texts):
+                try:
+                    documents[index].append(self._items(text))
+                except UsageError as error:
+                    raise batch.error_at(line_number, error) from None
+        return EncodedBatch(list(map(self._pack, documents)), len(batch.records), batch.bytes_read)
+
+    def _items(self, text: str) -> list[NDArray[np.int32]]:
+        parts = split_sentences(text, self._keep_newlines) if self.by_sentence else [text]
+        return [ids for ids in map(self.tokenizer.tokenize_to_array, parts) if len(ids)]
+
+    def _pack(self, documents: list[list[NDArray[np.int32]]]) -> EncodedDocuments:
+        arrays = [np.empty(0, np.int32)]
+        item_lengths: list[int] = []
+        items_per_document = []
+        for items in filter(None, documents):
+            arrays += [*items, self._ending]
+            item_lengths += map(len, items)
+            item_lengths[-1] += len(self._ending)
+            items_per_document.append(len(items))
+        return EncodedDocuments(np.concatenate(arrays), item_lengths, items_per_document)

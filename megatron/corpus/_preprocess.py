@@ -1,0 +1,70 @@
+"""From a corpus to `.bin` and `.idx` files."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from megatron.corpus._encoder import Encoder
+from megatron.corpus._progress import Progress
+from megatron.corpus._reader import Corpus
+from megatron.corpus._staging import staged_output
+from megatron.corpus._workers import ordered_map
+from megatron.data.indexed_dataset import data_file_path, index_file_path, make_builder
+from megatron.errors import UsageError
+
+
+@dataclass
+class Output:
+    """The data set made from one key."""
+
+    key: str
+    suffix: str
+    documents: int = 0
+    items: int = 0
+    tokens: int = 0
+    empty_documents: int = 0
+
+
+def preprocess(
+    corpus: Corpus,
+    encoder: Encoder,
+    output_prefix: str,
+    dataset_impl: str = "mmap",
+    workers: int = 1,
+    log_interval: int = 100,
+) -> list[Output]:
+    """Write a data set for each of the corpus's keys: all of them, or none."""
+    level = "sentence" if encoder.by_sentence else "document"
+    outputs = [Output(key, f"_{key}_{level}") for key in corpus.keys]
+    with staged_output(output_prefix) as stand_in, ExitStack() as stack:
+        prefixes = [f"{stand_in}{output.suffix}" for output in outputs]
+        builders = []
+        for prefix in prefixes:
+            builder = make_builder(
+                data_file_path(prefix), dataset_impl, encoder.tokenizer.vocab_size
+            )
+            builders.append(stack.enter_context(closing(builder)))
+        progress = stack.enter_context(closing(Progress(corpus.total_bytes, log_interval)))
+        batches = stack.enter_context(closing(ordered_map(encoder, corpus.batches(), workers)))
+
+        for batch in batches:
+            for output, builder, new in zip(outputs, builders, batch.by_key, strict=True):
+                builder.add_documents(new.tokens, new.item_lengths, new.items_per_document)
+                output.documents += len(new.items_per_document)
+                output.items += len(new.item_lengths)
+                output.tokens += len(new.tokens)
+                output.empty_documents += batch.records - len(new.items_per_document)
+            progress.advance(batch.records, batch.bytes_read)
+
+        for output, builder, prefix in zip(outputs, builders, prefixes, strict=True):
+            if not output.documents:
+                raise _no_documents(corpus, output)
+            builder.finalize(index_file_path(prefix))
+    return outputs
+
+
+def _no_documents(corpus: Corpus, output: Output) -> UsageError:
+    cause = f"every {output.key!r} is empty" if output.empty_documents else "it is empty or blank"
+    return UsageError(
+        f"--input {' '.join(corpus.paths)} has no documents: {cause}.\n"
+        "Check --input and --json-keys."
+    )

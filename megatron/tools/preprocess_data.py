@@ -1,0 +1,92 @@
+"""Tokenize JSON Lines or plain text into the .bin and .idx files that training reads."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+
+from megatron.corpus._command import clean_stop, positive_int
+from megatron.corpus._encoder import Encoder
+from megatron.corpus._preprocess import Output, preprocess
+from megatron.corpus._reader import Corpus
+from megatron.errors import short_errors
+from megatron.tokenizer import TOKENIZER_TYPES, build_tokenizer
+
+__all__ = ["main"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    Corpus.add_arguments(parser)
+
+    add = parser.add_argument_group("tokenizer").add_argument
+    add("--tokenizer-type", required=True, choices=TOKENIZER_TYPES)
+    add("--vocab-file", metavar="FILE", help="GPT-2's vocab.json, or WordPiece's vocab.txt")
+    add("--merge-file", metavar="FILE", help="GPT-2's merges.txt")
+    add("--tokenizer-model", metavar="FILE", help="SentencePiece's .model file")
+    add("--vocab-size", type=positive_int, metavar="N", help="NullTokenizer's number of ids")
+
+    add = parser.add_argument_group("output").add_argument
+    add(
+        "--output-prefix",
+        required=True,
+        metavar="PREFIX",
+        help="the files are PREFIX_KEY_document.bin and .idx, or PREFIX_KEY_sentence.bin and .idx",
+    )
+    add(
+        "--dataset-impl",
+        default="mmap",
+        choices=["lazy", "cached", "mmap"],
+        help="the files' format (default: mmap)",
+    )
+    add("--append-eod", action="store_true", help="put an end-of-document token after each one")
+    add("--split-sentences", action="store_true", help="store an item for each sentence, for BERT")
+    add("--keep-newlines", action="store_true", help="keep the line breaks between sentences")
+
+    add = parser.add_argument_group("running").add_argument
+    add(
+        "--workers",
+        type=positive_int,
+        default=1,
+        metavar="N",
+        help="processes that tokenize; the output is the same for any number (default: 1)",
+    )
+    add(
+        "--log-interval",
+        type=positive_int,
+        default=100,
+        metavar="N",
+        help="when not on a terminal, report progress every N documents; after ten reports, "
+        "at most every ten seconds (default: 100)",
+    )
+    return parser
+
+
+def _print_summary(output: Output, args: argparse.Namespace, blank_lines: int) -> None:
+    prefix = args.output_prefix + output.suffix
+    print(f"Wrote {prefix}.bin and .idx")
+    print(f"  documents: {output.documents:,}")
+    if args.split_sentences:
+        print(f"  sentences: {output.items:,}")
+    ends = "end-of-document tokens included" if args.append_eod else "no --append-eod"
+    print(f"  tokens:    {output.tokens:,} ({ends})")
+    print(f"  skipped:   empty documents {output.empty_documents:,}, blank lines {blank_lines:,}")
+    print(f"  use with:  --data-path {shlex.quote(prefix)}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if args.keep_newlines and not args.split_sentences:
+        print("warning: without --split-sentences, newlines are kept anyway.")
+    with short_errors(), clean_stop():
+        corpus = Corpus.from_arguments(args)
+        tokenizer = build_tokenizer(args)
+        encoder = Encoder(tokenizer, args.append_eod, args.split_sentences, args.keep_newlines)
+        outputs = preprocess(
+            corpus, encoder, args.output_prefix, args.dataset_impl, args.workers, args.log_interval
+        )
+    for output in outputs:
+        _print_summary(output, args, corpus.blank_lines)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Train a tokenizer on JSON Lines or plain text."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+
+from megatron.corpus._command import positive_int
+from megatron.corpus._reader import Corpus
+from megatron.corpus._sample import sample_passages
+from megatron.corpus._staging import staged_output
+from megatron.errors import short_errors
+from megatron.tokenizer import build_tokenizer
+from megatron.tokenizer._training import TRAINERS, check_vocab_size
+
+__all__ = ["main"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    Corpus.add_arguments(parser)
+    add = parser.add_argument_group("tokenizer").add_argument
+    add("--output-prefix", required=True, metavar="PREFIX", help="the model is PREFIX.model")
+    add(
+        "--vocab-size",
+        type=positive_int,
+        required=True,
+        metavar="N",
+        help="the number of ids; a text that cannot fill them gets fewer",
+    )
+    add("--tokenizer-type", default="SentencePieceTokenizer", choices=list(TRAINERS))
+    add("--model-type", default="bpe", choices=["bpe", "unigram"], help="(default: bpe)")
+    add(
+        "--sample-characters",
+        type=positive_int,
+        default=50_000_000,
+        metavar="N",
+        help="train on at most this much text, drawn from the whole input (default: 50000000)",
+    )
+    return parser
+
+
+def _train(args: argparse.Namespace) -> None:
+    check_vocab_size(args.vocab_size)
+    corpus = Corpus.from_arguments(args)
+    with staged_output(args.output_prefix) as stand_in:
+        sample = sample_passages(corpus.texts(), args.sample_characters)
+        if sample.characters < sample.corpus_characters:
+            print(
+                f"Training on a sample of {sample.characters:,} of the input's "
+                f"{sample.corpus_characters:,} characters (see --sample-characters).",
+                flush=True,
+            )
+        train = TRAINERS[args.tokenizer_type]
+        suffixes = train(sample.passages, args.vocab_size, args.model_type, stand_in)
+        files = {name: f"{stand_in}{suffix}" for name, suffix in suffixes.items()}
+        tokenizer = build_tokenizer(argparse.Namespace(tokenizer_type=args.tokenizer_type, **files))
+
+    if tokenizer.vocab_size < args.vocab_size:
+        print(
+            f"note: the text fills only {tokenizer.vocab_size:,} of the {args.vocab_size:,} ids "
+            "that --vocab-size asks for, so the vocabulary is smaller."
+        )
+    flags = ["--tokenizer-type", args.tokenizer_type]
+    for name, suffix in suffixes.items():
+        flags += ["--" + name.replace("_", "-"), args.output_prefix + suffix]
+    print(f"Wrote a tokenizer with {tokenizer.vocab_size:,} ids. Use it with:")
+    print(f"  {shlex.join(flags)}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    with short_errors():
+        _train(args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+import io
+import multiprocessing
+import os
+import sys
+from contextlib import closing
+from itertools import count
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron.corpus import _progress
+from megatron.corpus._encoder import split_sentences
+from megatron.corpus._sample import sample_passages
+from megatron.corpus._staging import staged_output
+from megatron.corpus._workers import ordered_map
+from megatron.errors import UsageError
+
+
+def test_sentences():
+    text = "One. Two!\n\n  Pi is 3.14?\tFour\nfive"
+    assert split_sentences(text) == ["One.", "Two!", "Pi is 3.14?", "Four\nfive"]
+    assert split_sentences(text, True) == ["One.", "Two!\n\n", "Pi is 3.14?", "Four\nfive"]
+
+
+def test_workers_keep_order_read_little_ahead_and_end_when_closed():
+    tasks, others = count(), set(multiprocessing.active_children())
+    with closing(ordered_map(str, tasks, workers=2)) as results:
+        assert [next(results) for _ in range(20)] == [str(number) for number in range(20)]
+    assert next(tasks) <= 23
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_a_dead_worker_is_an_error():
+    with pytest.raises(UsageError, match=r"died \(exit status 3\)"):
+        list(ordered_map(os._exit, [3] * 5, workers=2))
+
+
+@pytest.mark.parametrize("failing_move", range(4))
+def test_a_failure_while_publishing_restores_earlier_output(tmp_path, monkeypatch, failing_move):
+    for suffix in ".bin", ".idx":
+        (tmp_path / f"out{suffix}").write_text("old")
+    moves, replace = count(), os.replace
+
+    def unreliable_replace(source, destination):
+        if next(moves) == failing_move:
+            raise OSError(28, "No space left on device")
+        replace(source, destination)
+
+    monkeypatch.setattr(os, "replace", unreliable_replace)
+    with pytest.raises(UsageError, match="No space"), staged_output(f"{tmp_path}/out") as stand_in:
+        for suffix in ".bin", ".idx":
+            Path(f"{stand_in}{suffix}").write_text("new")
+    files = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    assert files == {"out.bin": "old", "out.idx": "old"}
+
+
+def test_progress_lines_follow_the_interval_and_then_thin_out(monkeypatch, capsys):
+    monkeypatch.setattr(_progress.time, "perf_counter", count().__next__)
+    progress = _progress.Progress(total_bytes=25, log_interval=3)
+    for batch in range(25):
+        progress.advance(100, batch)
+    documents = [int(line.split()[1]) for line in capsys.readouterr().err.splitlines()]
+    assert documents == [*range(3, 31, 3), 1098, 2100]
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    with closing(_progress.Progress(total_bytes=10, log_interval=1)) as progress:
+        progress.advance(5, 10)
+    assert "100%" in sys.stderr.getvalue()
+    assert "Processed" not in sys.stderr.getvalue()
+
+
+@given(st.lists(st.text("ab ", max_size=6).map(lambda text: text * 900), max_size=4))
+def test_a_corpus_that_fits_is_sampled_whole(texts):
+    passages = sample_passages(texts, 10**6).passages
+    assert "".join(passages) == "".join(texts)
+    assert all(0 < len(passage) <= 2048 for passage in passages)
+
+
+def test_a_sample_is_bounded_and_even():
+    sample = sample_passages((f"{number:05}" for number in range(20_000)), 5000)
+    assert (sample.characters, sample.corpus_characters) == (5000, 100_000)
+    assert 430 < sum(int(passage) < 10_000 for passage in sample.passages) < 570

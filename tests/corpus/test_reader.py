@@ -1,0 +1,146 @@
+import bz2
+import gzip
+import json
+import lzma
+import os
+
+import pytest
+
+from megatron.corpus import _lines
+from megatron.corpus._reader import Corpus
+from megatron.errors import UsageError
+
+TEXTS = ["Señora Paz, at dawn.", " one\u2028line\x85still\x0c ", "😀 last"]
+JSONL = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="corpus.txt", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(Corpus([str(path)], **options).texts())
+
+    return read
+
+
+@pytest.mark.parametrize("lines", [TEXTS, JSONL])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n\n", "\n\ufeff"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_every_way_of_saving_gives_the_same_texts(read, lines, newline, encoding):
+    assert read(("\ufeff" + newline.join(lines)).encode(encoding)) == TEXTS
+
+
+@pytest.mark.parametrize("name", ["c.JSONL", "c.json", "c.txt", "c.csv", "c"])
+def test_json_lines_under_any_name(read, name):
+    assert read("\n" + "\n".join(JSONL) + "\n", name) == TEXTS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "Hello, world.\nGood night, moon.\nSo long, friend.",
+        "Roses are red,\nviolets are blue,",
+        "\tAn indented paragraph.\n\tAnother one.",
+        '"Come in," she said.\n"No."',
+        "[1] A footnote.\n[2] Another.",
+        "{{Infobox}} starts this page.",
+        'A call returns\n{"ok": true}\nwhen it works.',
+        "1 2 3\n4\n5 6",
+    ],
+)
+def test_prose_that_resembles_data_is_still_prose(read, content):
+    assert read(content) == content.split("\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "cut of\n{"text": "b"}', "line 1: not valid JSON"),
+        ("{'text': 'a'}\n{'text': 'b'}", "line 1: not valid JSON"),
+        ('{\n  "text": "a"\n}', "line 1: not valid JSON"),
+        ('of a record"}\n{"text": "b"}', "line 2 looks like JSON"),
+        ('# exported\n{"body": "b"}', "line 2 looks like JSON"),
+        ('"a"\n"b"', "line 1 looks like JSON"),
+        ("[1, 2]\n[3, 4]", "line 1 looks like JSON"),
+        ('[{"text": "a"}]', "JSON array"),
+        ('[\n  "a"\n]', "JSON array"),
+        ('id,text\n1,"a, b\nc"\n2,d', "table"),
+        ('Export\nid;body\n1;"a; b"\n2;c\n3;d', "table"),
+        ("1\tfirst one\n2\tsecond one", "table"),
+        ("text\nfirst\nsecond", "table"),
+    ],
+)
+def test_data_is_taken_for_prose_only_on_request(read, content, message):
+    with pytest.raises(UsageError, match=f"(?s){message}.*--input-format text"):
+        read(content)
+    assert read(content, input_format="text") == content.split("\n")
+
+
+@pytest.mark.parametrize(("name", "message"), [("c.CSV", "table"), ("c.Jsonl", "not valid JSON")])
+def test_an_extension_raises_doubt(read, name, message):
+    with pytest.raises(UsageError, match=message):
+        read("Plain words.", name)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (gzip.compress(b"a"), {}, "gzip"),
+        (bz2.compress(b"a"), {"encoding": "latin-1", "input_format": "text"}, "bzip2"),
+        (lzma.compress(b"a"), {}, "xz"),
+        ("words".encode("utf-16-le"), {}, "zero bytes"),
+        ("words".encode("utf-16-le"), {"encoding": "utf-16"}, "exact --encoding"),
+        (b"fine\n" * 5000 + b"caf\xe9\n", {}, "line 5001, column 4.*\n.*--encoding"),
+        ("a\nb".encode("utf-16")[:-1], {}, "line 2, column 1"),
+        (b"a", {"encoding": "klingon"}, "--encoding klingon is unknown"),
+        (b"a", {"keys": ["body"]}, "--json-keys body"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unreadable_files(read, content, options, message):
+    with pytest.raises(UsageError, match=message):
+        read(content, **options)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_named_encoding(read, encoding):
+    assert read("café €".encode(encoding), encoding=encoding) == ["café €"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "a"', "not valid JSON"),
+        ('{"id": 1, "body": "a"}', "no key 'text'; the keys there are: 'id', 'body'"),
+        ('{"text": null}', "'text' is null"),
+        ('{"text": ["a"]}', "'text' is an array"),
+        ("7", "a number, not a JSON object"),
+        pytest.param("[" * 1_000_000, "the JSON is nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_record_names_file_and_line(read, line, message):
+    with pytest.raises(UsageError, match=f"corpus.txt, line 3: {message}"):
+        read(f"{JSONL[0]}\n\n{line}\n")
+
+
+def test_the_limit_on_a_line(read, monkeypatch):
+    monkeypatch.setattr(_lines, "LONGEST_LINE", 5)
+    assert read("12345\n12345") == ["12345"] * 2
+    with pytest.raises(UsageError, match="line 2: longer than 5"):
+        read("12345\n123456\n")
+
+
+@pytest.mark.parametrize("name", ["absent.txt", "."])
+def test_a_path_that_is_no_file(tmp_path, name):
+    with pytest.raises(UsageError, match="cannot read --input"):
+        list(Corpus([str(tmp_path / name)]).texts())
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="pipes have no paths here")
+def test_a_pipe():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "wb") as pipe:
+        pipe.write("\n".join(JSONL).encode())
+        pipe.close()
+        assert list(Corpus([f"/dev/fd/{reading}"]).texts()) == TEXTS
