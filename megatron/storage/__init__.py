@@ -1,0 +1,31 @@
+"""Tensors on disk in global coordinates, atomic saves, and a reader for v2.5's checkpoints.
+
+Nothing here communicates. A save is `prepare_staging` on one rank, `write_shard` on each, then
+`write_manifest`, `commit` and `write_tracker` on one; the caller puts barriers in between.
+"""
+
+from megatron.storage.checkpoint import Checkpoint
+from megatron.storage.folders import commit, iteration_folder, prepare_staging, staging_folder
+from megatron.storage.legacy.names import flatten_model_state
+from megatron.storage.legacy.query_key_value import reorder_query_key_value
+from megatron.storage.manifest import write_manifest
+from megatron.storage.opening import open_checkpoint
+from megatron.storage.shard import ShardRecord, write_shard
+from megatron.storage.tracker import read_tracker, tracker_path, write_tracker
+
+__all__ = [
+    "Checkpoint",
+    "ShardRecord",
+    "commit",
+    "flatten_model_state",
+    "iteration_folder",
+    "open_checkpoint",
+    "prepare_staging",
+    "read_tracker",
+    "reorder_query_key_value",
+    "staging_folder",
+    "tracker_path",
+    "write_manifest",
+    "write_shard",
+    "write_tracker",
+]

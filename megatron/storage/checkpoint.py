@@ -1,0 +1,84 @@
+"""What a checkpoint offers a reader, whichever format it is in."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from megatron.errors import UsageError
+from megatron.placement import Box, Placement, Shape
+
+_Self = TypeVar("_Self", bound="Checkpoint")
+
+
+class Checkpoint(ABC):
+    """One save, as named tensors in global coordinates. Tensors are read only when asked for."""
+
+    folder: Path
+    release: bool
+    origin: str
+    """The format: "megatron" or "v2.5"."""
+    metadata: dict[str, Any]
+    shapes: Mapping[str, Shape]
+    """The global shape of each stored tensor, by `<kind>/<global parameter name>`."""
+
+    @torch.no_grad()
+    def read_into(self, placement: Placement, tensor: Tensor) -> None:
+        """Fill the boxes that `tensor` holds, in its dtype and on its device.
+
+        The placement's global shape may differ from the stored one in its number of rows, as long
+        as its boxes are stored. Elements outside the boxes are left as they are.
+        """
+        self._check_shape(placement)
+        stored = self._stored_boxes(placement.name)
+        for box in placement.boxes:
+            overlaps = [
+                (index, source, target)
+                for index, held in enumerate(stored)
+                if (source := held.overlap(box)) and (target := box.overlap(held))
+            ]
+            # Stored boxes are disjoint, so counting elements proves that the box is covered.
+            if sum(source.numel for _, source, _ in overlaps) != box.numel:
+                raise self._mismatch(placement)
+            for index, source, target in overlaps:
+                self._copy(placement.name, index, source, tensor[target.local_slices])
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the files. `metadata` and `shapes` stay valid."""
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def _stored_boxes(self, name: str) -> Sequence[Box]:
+        """The disjoint boxes in which a tensor is stored, each with a local offset of zero."""
+
+    @abstractmethod
+    def _copy(self, name: str, index: int, part: Box, target: Tensor) -> None:
+        """Copy a part of a tensor's stored box number `index` to `target`, of the part's shape."""
+
+    def _check_shape(self, placement: Placement) -> None:
+        shape = self.shapes.get(placement.name)
+        if shape is None:
+            raise UsageError(
+                f"{self.folder} has no tensor called {placement.name}.\n"
+                "Load it into the model and optimizer that it was saved from."
+            )
+        if len(shape) != len(placement.shape) or shape[1:] != tuple(placement.shape[1:]):
+            raise self._mismatch(placement)
+
+    def _mismatch(self, placement: Placement) -> UsageError:
+        return UsageError(
+            f"{placement.name} has shape {list(self.shapes[placement.name])} in {self.folder}, "
+            f"which does not cover the {list(placement.shape)} that the model needs.\n"
+            "Give the model the sizes that it was saved with."
+        )

@@ -1,0 +1,137 @@
+"""The reader of our own format."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megatron.errors import UsageError
+from megatron.placement import Box
+from megatron.storage.checkpoint import Checkpoint
+from megatron.storage.files import damaged, reading
+from megatron.storage.manifest import MANIFEST, box_of, read_manifest
+from megatron.storage.shard import CHECKSUM_DIGITS, BoxRecord, ShardRecord, checksums
+
+_WINDOW_BYTES = 16 << 20
+"""About how much of a box is in memory at a time."""
+
+
+class _Stored(NamedTuple):
+    shard: ShardRecord
+    record: BoxRecord
+    box: Box
+    dtype: torch.dtype
+
+
+class ShardedCheckpoint(Checkpoint):
+    """Opening reads the manifest alone. No byte is handed out before its checksum has matched."""
+
+    origin = "megatron"
+
+    def __init__(self, folder: Path, release: bool) -> None:
+        self.folder, self.release = folder, release
+        manifest = read_manifest(folder)
+        self._checked_files: set[str] = set()
+        try:
+            self.metadata = manifest["metadata"]
+            self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
+            self._shards = cast(list[ShardRecord], manifest["shards"])
+            self._index: dict[str, list[_Stored]] = {name: [] for name in self.shapes}
+            for shard in self._shards:
+                for record in shard["boxes"]:
+                    stored = _Stored(shard, record, box_of(record), self._dtype(record))
+                    self._index[record["name"]].append(stored)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(folder / MANIFEST, f"has a malformed index ({error!r})") from None
+
+    def verify(self) -> None:
+        """Check every byte of every file, and name the first file that is damaged."""
+        self._checked_files.clear()
+        for shard in self._shards:
+            with self._open(shard) as stream:
+                for record in shard["boxes"]:
+                    size = _size(record, self._dtype(record))
+                    for start in range(0, size, _WINDOW_BYTES):
+                        stop = min(start + _WINDOW_BYTES, size)
+                        self._read(stream, shard, record, start, stop)
+
+    def close(self) -> None:
+        # Files are open only during a read: there can be more of them than a process may hold.
+        self._checked_files.clear()
+
+    def _stored_boxes(self, name: str) -> Sequence[Box]:
+        return [stored.box for stored in self._index[name]]
+
+    def _copy(self, name: str, index: int, part: Box, target: Tensor) -> None:
+        shard, record, box, dtype = self._index[name][index]
+        if not box.shape:
+            part, target = Box.whole((1,)), target.unsqueeze(0)
+        row_shape = box.shape[1:]
+        row_bytes = prod(row_shape) * dtype.itemsize
+        step = max(1, _WINDOW_BYTES // row_bytes)
+        with self._open(shard) as stream:
+            for row in range(0, part.shape[0], step):
+                window = target[row : row + step]
+                start = (part.local_offset[0] + row) * row_bytes
+                data = self._read(stream, shard, record, start, start + len(window) * row_bytes)
+                rows = data.view(dtype).view(-1, *row_shape)
+                window.copy_(rows[(slice(None), *part.local_slices[1:])])
+
+    def _read(
+        self, stream: BinaryIO, shard: ShardRecord, record: BoxRecord, start: int, stop: int
+    ) -> Tensor:
+        """Bytes `start` to `stop` of a box, after checking the blocks that they lie in."""
+        block = shard["block_size"]
+        first, last = start // block, -(-stop // block)
+        begin, end = first * block, min(last * block, _size(record, self._dtype(record)))
+        buffer = torch.empty(end - begin, dtype=torch.uint8, device="cpu")
+        data = buffer.numpy().data
+        stream.seek(record["start"] + begin)
+        count = stream.readinto(data)  # type: ignore[attr-defined]
+        expected = record["crc32"][first * CHECKSUM_DIGITS : last * CHECKSUM_DIGITS]
+        if count != len(data) or checksums(data, block) != expected:
+            path = self.folder / shard["file"]
+            raise damaged(path, f"does not match its checksum in {record['name']}")
+        return buffer[start - begin : stop - begin]
+
+    @contextmanager
+    def _open(self, shard: ShardRecord) -> Iterator[BinaryIO]:
+        path = self.folder / shard["file"]
+        first_time = shard["file"] not in self._checked_files
+        with reading(path):
+            if first_time:
+                self._check_location_and_size(path, shard)
+            with path.open("rb") as stream:
+                if first_time:
+                    header = stream.read(shard["header_size"])
+                    if checksums(header, shard["header_size"]) != shard["header_crc32"]:
+                        raise damaged(path, "does not match its checksum in the header")
+                    self._checked_files.add(shard["file"])
+                yield stream
+
+    def _check_location_and_size(self, path: Path, shard: ShardRecord) -> None:
+        if not path.resolve().is_relative_to(self.folder.resolve()):
+            raise UsageError(
+                f"{self.folder / MANIFEST} names {shard['file']}, which is outside its folder.\n"
+                "If that is a link, put the file itself in its place."
+            )
+        size = path.stat().st_size
+        if size != shard["size"]:
+            raise damaged(path, f"has {size} bytes where {shard['size']} were written")
+
+    def _dtype(self, record: BoxRecord) -> torch.dtype:
+        dtype = vars(torch).get(record["dtype"])
+        if not isinstance(dtype, torch.dtype):
+            raise UsageError(
+                f"{record['name']} in {self.folder} has the unknown dtype {record['dtype']!r}.\n"
+                "Load it with the version of PyTorch that saved it."
+            )
+        return dtype
+
+
+def _size(record: BoxRecord, dtype: torch.dtype) -> int:
+    return prod(record["shape"]) * dtype.itemsize
