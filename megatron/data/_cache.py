@@ -1,0 +1,162 @@
+"""Keeping index arrays on disk, with no communication between ranks.
+
+A file is named after everything that its content depends on, and appears by a rename. So any
+number of processes may build and write the same index at once, and what they find is never stale.
+The lock only saves work.
+"""
+
+import fcntl
+import hashlib
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron.console import print_rank_0
+from megatron.data._settings import setting
+from megatron.data.indexed_dataset._files import StrPath
+
+_SMALLEST_CACHED = 1_000_000  # entries; fewer are built in about a tenth of a second
+_LONGEST_WAIT_SECONDS = 300  # for a builder that may have been suspended
+_POLL_SECONDS = 0.05
+
+Builder = Callable[[], Sequence[np.ndarray]]
+
+
+class IndexArrays:
+    """Arrays that pickle as their paths if they are mapped from files."""
+
+    def __init__(self, arrays: Sequence[np.ndarray], paths: Sequence[Path] = ()) -> None:
+        self.arrays = arrays
+        self._paths = paths
+
+    @classmethod
+    def load(cls, paths: Sequence[Path]) -> "IndexArrays":
+        mapped = [np.lib.format.open_memmap(path, mode="r") for path in paths]
+        return cls([np.asarray(array) for array in mapped], paths)  # plain arrays index faster
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (IndexArrays.load, (self._paths,)) if self._paths else (IndexArrays, (self.arrays,))
+
+
+def cached_index(
+    build: Builder,
+    *,
+    kind: str,
+    names: Sequence[str],
+    inputs: Sequence[np.ndarray | int],
+    entries: int,
+    cache_path: StrPath | None,
+    data_prefix: StrPath | None,
+) -> IndexArrays:
+    """The arrays `names` that `build` returns, which must depend on `inputs` alone.
+
+    `kind` names the recipe: give a changed recipe a new name. `entries` is the index's rough size.
+    """
+    cache_path = setting("data_cache_path", cache_path)
+    if cache_path is None and entries < _SMALLEST_CACHED:
+        return IndexArrays(build())
+    stem = f"{kind}-{_digest(inputs)}"
+    candidates = [
+        [folder / f"{stem}-{name}.npy" for name in names]
+        for folder in _folders(cache_path, data_prefix)
+    ]
+    arrays = None
+    for paths in candidates:
+        if found := _find(paths):
+            return found
+        folder = paths[0].parent
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with _one_at_a_time(folder):
+                if found := _find(paths):
+                    return found
+                _probe(folder)  # before the build, which the next folder may make needless
+                arrays = arrays or build()
+                for path, array in zip(paths, arrays, strict=True):
+                    _write_atomically(path, array)
+            return IndexArrays.load(paths)
+        except OSError as error:
+            if cache_path is not None and paths is candidates[0]:
+                print_rank_0(
+                    f"warning: --data-cache-path {cache_path} cannot be written "
+                    f"({error.strerror or error}), so an index is kept elsewhere."
+                )
+    return IndexArrays(arrays or build())
+
+
+def _folders(cache_path: StrPath | None, data_prefix: StrPath | None) -> Iterator[Path]:
+    if cache_path is not None:
+        yield Path(cache_path).absolute()
+    elif data_prefix is not None:
+        yield Path(data_prefix).absolute().parent / "index-cache"
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if user_cache.is_absolute():  # a container's user may have no home
+        yield user_cache / "megatron" / "index-cache"
+
+
+def _digest(inputs: Sequence[np.ndarray | int]) -> str:
+    digest = hashlib.sha256()
+    for array in map(np.ascontiguousarray, inputs):
+        digest.update(f"{array.dtype.str}{array.shape}".encode())
+        digest.update(array.data)
+    return digest.hexdigest()[:32]
+
+
+def _find(paths: Sequence[Path]) -> IndexArrays | None:
+    try:
+        return IndexArrays.load(paths)
+    except (OSError, ValueError):  # missing, or cut off by a copy: build it again
+        return None
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Lock the folder itself: that leaves no file, and the system unlocks it if we are killed."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while _is_locked_by_another(descriptor) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _is_locked_by_another(descriptor: int) -> bool:
+    """Takes the lock if it is free. A file system without locks counts as free."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+@contextmanager
+def _temporary_path(folder: Path) -> Iterator[Path]:
+    # Not tempfile, whose files only their owner can read: a team shares these.
+    path = folder / f"{uuid.uuid4().hex}.tmp"
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _probe(folder: Path) -> None:
+    with _temporary_path(folder) as path:
+        path.touch()
+
+
+def _write_atomically(path: Path, array: np.ndarray) -> None:
+    with _temporary_path(path.parent) as temporary:
+        with temporary.open("wb") as file:
+            np.save(file, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)

@@ -1,0 +1,74 @@
+"""The meaning of `--split` and of the weights in `--data-path`."""
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from functools import reduce
+from itertools import accumulate
+
+from megatron.data.indexed_dataset._files import StrPath
+from megatron.errors import UsageError
+
+__all__ = ["compile_helper", "get_datasets_weights_and_num_samples", "get_train_valid_test_split_"]
+
+_BLEND_MARGIN = 1.005  # a blend follows its weights only to within a sample or so
+_BLEND_EXAMPLE = "Give one prefix, or a weight before each: --data-path 0.7 web 0.3 books"
+
+
+def get_train_valid_test_split_(splits_string: str, size: int) -> list[int]:
+    """The four boundaries that cut `size` documents into train, valid and test.
+
+    The rounding error goes to the training range. As in v2.5, that can put its end at -1 if its
+    share rounds to no documents.
+    """
+    ends = list(accumulate(round(share * size) for share in _split_shares(splits_string)))
+    excess = ends[-1] - size
+    return [0, *(end - excess for end in ends)]
+
+
+def get_datasets_weights_and_num_samples(
+    data_prefix: Sequence[StrPath | float], train_valid_test_num_samples: Sequence[int]
+) -> tuple[list[str], list[float], list[list[int]]]:
+    """From alternating weights and prefixes: the prefixes, their shares, and their requests."""
+    if not data_prefix or len(data_prefix) % 2:
+        raise UsageError(
+            f"--data-path has {len(data_prefix)} entries, which are not pairs of a weight and a "
+            f"prefix.\n{_BLEND_EXAMPLE}"
+        )
+    prefixes = [
+        os.fspath(prefix) if isinstance(prefix, os.PathLike) else str(prefix).strip()
+        for prefix in data_prefix[1::2]
+    ]
+    weights = _shares([str(weight) for weight in data_prefix[0::2]], "--data-path", _BLEND_EXAMPLE)
+    requests = [
+        [math.ceil(request * weight * _BLEND_MARGIN) for request in train_valid_test_num_samples]
+        for weight in weights
+    ]
+    return prefixes, weights, requests
+
+
+def compile_helper() -> None:
+    """There is nothing to compile: NumPy builds the indexes that v2.5 builds in C++."""
+
+
+def _split_shares(splits_string: str) -> list[float]:
+    parts = splits_string.split("," if "," in splits_string else "/")
+    remedy = "Give the shares of train, valid and test: --split 969,30,1"
+    return _shares([*parts, "0", "0"][:3], f"--split {splits_string}", remedy)
+
+
+def _shares(texts: Sequence[str], flag: str, remedy: str) -> list[float]:
+    weights = []
+    for text in texts:
+        try:
+            weights.append(float(text))
+        except ValueError:
+            weights.append(math.nan)
+        if not 0 <= weights[-1] < math.inf:
+            raise UsageError(f"{flag} has {text!r} in place of a number of 0 or more.\n{remedy}")
+    # Not sum(), which rounds differently from Python 3.12 on: the last bit can move a sample.
+    total = reduce(operator.add, weights)
+    if not 0 < total < math.inf:
+        raise UsageError(f"The numbers of {flag} add up to {total:g}.\n{remedy}")
+    return [weight / total for weight in weights]
