@@ -1,0 +1,80 @@
+"""What this CPU can do, and the process-wide settings that make it train fast."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+# From glibc's <malloc.h>.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+
+_NATIVE_FEATURES = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+@cache
+def capabilities() -> dict[str, Any]:
+    return dict(torch.cpu.get_capabilities())
+
+
+@cache
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions that multiply matrices of this type."""
+    if dtype not in _NATIVE_FEATURES:
+        return True
+    has_feature = any(capabilities().get(feature) for feature in _NATIVE_FEATURES[dtype])
+    return has_feature and torch.backends.mkldnn.is_available()
+
+
+def keep_freed_pages() -> bool:
+    """Stop glibc from handing freed memory back to the system, and say whether that worked.
+
+    By default each large tensor is mapped anew, so every step takes a page fault for each 4 KiB of
+    activations. A step needs the same memory as the one before it, so keeping it costs little.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def share_cores(ranks_on_host: int) -> int:
+    """Give this rank its share of the cores, unless the user chose, and return the thread count."""
+    if not _user_chose_threads():
+        cores = capabilities().get("num_physical_cores") or os.cpu_count() or 1
+        share = min(cores, _quota() or cores) // ranks_on_host
+        if hasattr(os, "sched_getaffinity"):
+            allowed = len(os.sched_getaffinity(0))
+            # srun binds each task to its own cores. Other launchers pass one set on to all ranks.
+            inherited = True
+            with suppress(OSError):
+                inherited = os.sched_getaffinity(os.getppid()) == os.sched_getaffinity(0)
+            share = min(share, allowed // ranks_on_host if inherited else allowed)
+        torch.set_num_threads(max(1, share))
+    return torch.get_num_threads()
+
+
+def _quota() -> int | None:
+    """A container's CPU limit, in cores (cgroup v2)."""
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, int(quota) // int(period))
+    return None
+
+
+def _user_chose_threads() -> bool:
+    chosen = os.environ.get("OMP_NUM_THREADS")
+    if chosen == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        # torchrun sets 1 when the user set nothing. Its own first environment tells which it was.
+        with suppress(OSError):
+            variables = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
+            return any(variable.startswith(b"OMP_NUM_THREADS=") for variable in variables)
+    return bool(chosen)

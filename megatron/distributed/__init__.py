@@ -1,0 +1,18 @@
+"""Gradient buffers, and what keeps the copies of a weight equal across ranks."""
+
+from megatron.distributed.gradient_buffer import GradientBuffer, main_gradient
+from megatron.distributed.replicas import (
+    broadcast_from_first_replica,
+    sum_tied_gradients,
+    tie_across_stages,
+    tied_weight,
+)
+
+__all__ = [
+    "GradientBuffer",
+    "broadcast_from_first_replica",
+    "main_gradient",
+    "sum_tied_gradients",
+    "tie_across_stages",
+    "tied_weight",
+]

@@ -1,0 +1,25 @@
+"""The operations that training spends its time in, tuned for each device.
+
+A kernel is chosen by the CPU's features and the tensors' sizes, never by timing, so that a run can
+be repeated bit for bit. Tests compare each with its textbook form, in `plain` or in PyTorch.
+"""
+
+from megatron.kernels.attention import attention
+from megatron.kernels.dropout import dropout_add
+from megatron.kernels.linear import embedding, linear
+from megatron.kernels.loss import VocabShard, cross_entropy, linear_cross_entropy
+from megatron.kernels.masks import AttentionMask
+from megatron.kernels.norms import layer_norm, squared_norms
+
+__all__ = [
+    "AttentionMask",
+    "VocabShard",
+    "attention",
+    "cross_entropy",
+    "dropout_add",
+    "embedding",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "squared_norms",
+]

@@ -1,0 +1,127 @@
+"""Attention: PyTorch's fused kernels on a GPU, and blocks of queries on a CPU."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megatron import cpu, device
+from megatron.kernels.dropout import keep_mask, keep_scale
+from megatron.kernels.masks import AttentionMask
+
+_BLOCK = 128
+MAX_KEPT_SCORES = 2**25
+"""On CPU, a layer keeps up to this many attention probabilities for the backward pass. Beyond that
+it computes them again there, so that memory grows only linearly with the sequence."""
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, dropout: float, seed: int
+) -> Tensor:
+    """`softmax(q kᵀ / √width) v`, all as `[batch, head, position, width]`."""
+    if mask.blind is not None:
+        query = query.masked_fill(mask.blind, 0)  # equal scores, through which no gradient flows
+    if query.is_cpu:
+        # Scores can overflow fp16, and a type that the CPU lacks is faster widened.
+        widen = query.dtype == torch.float16 or not cpu.is_native(query.dtype)
+        dtype = torch.float32 if widen else query.dtype
+        plan = _Plan(query.shape[0], mask.causal, mask.bias(dtype), dropout, seed)
+        output = _BlockedAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), plan)
+        return output.to(query.dtype)
+    bias = mask.bias(query.dtype)
+    with device.seeded(seed) if dropout else nullcontext():
+        return F.scaled_dot_product_attention(
+            query, key, value, bias, dropout, is_causal=mask.causal and bias is None
+        )
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How to get each block's probabilities, in the forward pass or again in the backward one."""
+
+    batch: int
+    causal: bool
+    bias: Tensor | None
+    dropout: float
+    seed: int
+
+    def blocks(self, queries: int, keys: int) -> list[tuple[slice, slice]]:
+        """Each block's queries, and the keys that any of them can see."""
+        rows = [slice(start, min(start + _BLOCK, queries)) for start in range(0, queries, _BLOCK)]
+        return [(block, slice(0, block.stop if self.causal else keys)) for block in rows]
+
+    def probabilities(
+        self, query: Tensor, key: Tensor, rows: slice, columns: slice
+    ) -> tuple[Tensor, Tensor | None]:
+        """`[batch * head, rows, columns]`, and the dropout mask of the same shape."""
+        scores = torch.bmm(query[:, rows], key[:, columns].mT)
+        if self.bias is not None:
+            scores.unflatten(0, (self.batch, -1)).add_(self.bias[:, :, rows, columns])
+        elif self.causal:
+            size = rows.stop - rows.start
+            scores[:, :, rows].add_(scores.new_full((size, size), -torch.inf).triu_(1))
+        keep = None
+        if self.dropout:
+            keep = keep_mask(scores.shape, self.dropout, [self.seed, rows.start], scores.dtype)
+        return scores.softmax(-1), keep
+
+
+def _packed(x: Tensor, scale: float = 1.0) -> Tensor:
+    """`x * scale` as a dense `[batch * head, position, width]`."""
+    if scale != 1.0:
+        x = torch.mul(x, scale, out=torch.empty_like(x, memory_format=torch.contiguous_format))
+    return x.contiguous().flatten(0, 1)
+
+
+class _BlockedAttention(torch.autograd.Function):
+    """Batched products over blocks of queries, which leave out the keys behind a causal mask.
+
+    PyTorch's fused CPU kernel is slower in bf16, and with dropout it computes all of the scores.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: _Plan) -> Tensor:
+        batch, heads, queries, width = query.shape
+        ctx.scales = width**-0.5, keep_scale(plan.dropout)
+        q, k, v = _packed(query, ctx.scales[0]), _packed(key), _packed(value, ctx.scales[1])
+        blocks = plan.blocks(queries, k.shape[1])
+        scores = len(q) * sum((rows.stop - rows.start) * columns.stop for rows, columns in blocks)
+        keep_all = any(ctx.needs_input_grad) and scores <= MAX_KEPT_SCORES
+        # Laid out as the next layer wants it: [position, batch, head, width].
+        output = q.new_empty_strided(query.shape, (heads * width, width, batch * heads * width, 1))
+        kept: list[Tensor | None] = []
+        for rows, columns in blocks:
+            p, keep = plan.probabilities(q, k, rows, columns)
+            block = torch.bmm(p if keep is None else p * keep, v[:, columns])
+            output[:, :, rows] = block.unflatten(0, (batch, heads))
+            if keep_all:
+                kept += [p, keep]
+        ctx.save_for_backward(q, k, v, *kept)
+        ctx.plan = plan
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        q, k, v, *kept = ctx.saved_tensors
+        plan, grad = ctx.plan, _packed(grad)
+        grad_q = torch.empty_like(q)
+        # Every block adds to these two, so they are summed in fp32.
+        grad_k, grad_v = k.new_zeros((2, *k.shape), dtype=torch.promote_types(k.dtype, torch.float))
+        for index, (rows, columns) in enumerate(plan.blocks(q.shape[1], k.shape[1])):
+            p, keep = kept[2 * index : 2 * index + 2] or plan.probabilities(q, k, rows, columns)
+            grad_rows = grad[:, rows].contiguous()
+            grad_v[:, columns].add_(torch.bmm((p if keep is None else p * keep).mT, grad_rows))
+            grad_p = torch.bmm(grad_rows, v[:, columns].mT)
+            if keep is not None:
+                grad_p.mul_(keep)
+            grad_scores = torch.ops.aten._softmax_backward_data(grad_p, p, -1, p.dtype)
+            grad_q[:, rows] = torch.bmm(grad_scores, k[:, columns])
+            grad_k[:, columns].add_(torch.bmm(grad_scores.mT, q[:, rows]))
+        grads = grad_q.mul_(ctx.scales[0]), grad_k, grad_v.mul_(ctx.scales[1])
+        grad_q, grad_k, grad_v = (g.to(q.dtype).unflatten(0, (plan.batch, -1)) for g in grads)
+        return grad_q, grad_k, grad_v, None

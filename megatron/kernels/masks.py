@@ -1,0 +1,73 @@
+"""Attention masks that carry their structure, so that attention need not read them to be fast."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from megatron.errors import UsageError
+
+HIDDEN_SCORE = -10000.0
+"""v2.5's score for a hidden key. It is finite, so a query that sees nothing averages all values."""
+
+
+@dataclass(frozen=True)
+class _Tag:
+    has_documents: bool
+    version: int
+    """PyTorch counts a tensor's changes in place. The tag holds only until the next one."""
+
+
+def causal_mask(length: int, device: torch.device, documents: Tensor | None = None) -> Tensor:
+    """A tagged mask `[1 or batch, 1, query, key]`, True where a key is hidden.
+
+    `documents` is `[batch, length]`, with the number of each token's document.
+    """
+    with torch.inference_mode(False):  # tensors made in that mode do not count their changes
+        mask = torch.ones((1, 1, length, length), dtype=torch.bool, device=device).triu_(1)
+        if documents is not None:
+            mask = mask | (documents[:, None, :, None] != documents[:, None, None, :])
+    mask._structure = _Tag(documents is not None, mask._version)  # type: ignore[attr-defined]
+    return mask
+
+
+@dataclass
+class AttentionMask:
+    """A mask in the form that the kernels take, prepared once for all the layers of a stage."""
+
+    causal: bool = False
+    """No query sees a later key, so that half of the scores need not be computed."""
+    hidden: Tensor | None = None
+    """All that is hidden, or None if `causal` says it all."""
+    blind: Tensor | None = None
+    """`[..., query, 1]`: the queries that see no key. None if there can be none."""
+    _biases: dict[torch.dtype, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, mask: Tensor, length: int, past: int = 0) -> AttentionMask:
+        """From a caller's mask, for `length` queries that follow `past` cached positions."""
+        keys = past + length
+        if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[-1] < keys:
+            raise UsageError(
+                f"the attention mask is {mask.dtype} of shape {list(mask.shape)}.\n"
+                f"Give a bool tensor [1 or batch, 1, {keys}, {keys}] that is True where hidden."
+            )
+        # A mask with a row for every position gives up those of the cached ones.
+        hidden = mask[:, :, past:keys, :keys] if mask.shape[2] >= keys else mask[..., :keys]
+        tag = getattr(mask, "_structure", None)
+        if tag is not None and tag.version == mask._version and past == 0:
+            return cls(causal=True, hidden=hidden if tag.has_documents else None)
+        hidden = hidden.expand(-1, -1, length, -1)
+        return cls(hidden=hidden, blind=hidden.all(-1, keepdim=True))
+
+    def bias(self, dtype: torch.dtype) -> Tensor | None:
+        """What to add to the scores."""
+        if self.hidden is None:
+            return None
+        if dtype not in self._biases:
+            zeros = torch.zeros(self.hidden.shape, dtype=dtype, device=self.hidden.device)
+            hidden = self.hidden if self.blind is None else self.hidden & ~self.blind
+            self._biases[dtype] = zeros.masked_fill_(hidden, HIDDEN_SCORE)
+        return self._biases[dtype]

@@ -1,0 +1,64 @@
+"""Matrix products, by the fastest route that this CPU has. Nothing here records gradients."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from megatron import cpu
+
+# Below this many multiply-adds, setting up oneDNN costs more than it saves.
+_ONEDNN_MIN_WORK = 2**24
+# A product that is added into a buffer goes through a temporary of at most this many elements.
+_TEMPORARY_ELEMENTS = 2**22
+
+
+@cache
+def _onednn_beats_blas() -> bool:
+    """PyTorch's fp32 products go to MKL, which leaves AVX-512 unused on CPUs that are not Intel's.
+
+    oneDNN uses it, but only a private operator reaches it, so check that it is there and right.
+    """
+    features = cpu.capabilities()
+    if not features.get("avx512_f") or "AMD" not in features.get("cpu_name", ""):
+        return False
+    try:
+        a = torch.arange(6.0, dtype=torch.float32, device="cpu").view(2, 3)
+        return torch.equal(_onednn(a.t(), a, a[0]), a.t() @ a + a[0])
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    # It falls to a very slow reference kernel for a `b` that is dense in neither order.
+    weight = b.t() if b.is_contiguous() else b.t().contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a, weight, bias, "none", [], "")
+
+
+def _use_onednn(a: Tensor, b: Tensor) -> bool:
+    return (
+        a.is_cpu
+        and a.dtype == b.dtype == torch.float32
+        and a.numel() * b.shape[1] >= _ONEDNN_MIN_WORK
+        and _onednn_beats_blas()
+    )
+
+
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias`, for matrices."""
+    if a.is_cpu and not cpu.is_native(a.dtype):
+        # The same sums in fp32 that 16-bit hardware makes, and far faster than PyTorch's emulation.
+        return matmul(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
+    if _use_onednn(a, b):
+        return _onednn(a, b, bias)
+    return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`, where `total` may be of a wider type."""
+    if total.dtype == a.dtype == torch.float32 and not _use_onednn(a, b):
+        total.addmm_(a, b)
+        return
+    rows = max(1, _TEMPORARY_ELEMENTS // total.shape[1] if total.is_cpu else len(total))
+    for part, a_part in zip(total.split(rows), a.split(rows), strict=True):
+        part.add_(matmul(a_part, b))

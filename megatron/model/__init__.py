@@ -1,0 +1,17 @@
+"""The models, and the wrappers that training puts around them."""
+
+from megatron.model.config import TransformerConfig
+from megatron.model.distributed import DistributedDataParallel
+from megatron.model.gpt_model import GPTModel
+from megatron.model.language_model import get_language_model
+from megatron.model.layers import LayerNorm
+from megatron.model.module import Float16Module
+
+__all__ = [
+    "DistributedDataParallel",
+    "Float16Module",
+    "GPTModel",
+    "LayerNorm",
+    "TransformerConfig",
+    "get_language_model",
+]

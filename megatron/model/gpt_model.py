@@ -1,0 +1,79 @@
+"""GPT: the shared body with a causal mask, and an output layer tied to the word embedding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from megatron.model.config import TransformerConfig
+from megatron.model.enums import AttnMaskType
+from megatron.model.language_model import get_language_model, parallel_lm_logits
+from megatron.model.state_dicts import NestedStateModule
+from megatron.model.transformer import KeyValue
+from megatron.model.utils import init_method_normal
+from megatron.mpu.cross_entropy import vocab_parallel_output_loss
+
+
+class GPTModel(NestedStateModule):
+    """The current stage of a GPT model. Without `config`, the run's flags describe it."""
+
+    def __init__(
+        self,
+        num_tokentypes: int = 0,
+        parallel_output: bool = True,
+        pre_process: bool = True,
+        post_process: bool = True,
+        config: TransformerConfig | None = None,
+    ) -> None:
+        super().__init__()
+        config = config or TransformerConfig.from_args()
+        self.vocab_size = config.vocab_size
+        self.parallel_output = parallel_output
+        self.pre_process, self.post_process = pre_process, post_process
+        self.language_model, self._language_model_key = get_language_model(
+            num_tokentypes,
+            add_pooler=False,
+            encoder_attn_mask_type=AttnMaskType.causal,
+            pre_process=pre_process,
+            post_process=post_process,
+            config=config,
+        )
+        self.initialize_word_embeddings(init_method_normal, config)
+
+    def set_input_tensor(self, input_tensor: Tensor | None) -> None:
+        self.language_model.set_input_tensor(input_tensor)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        attention_mask: Tensor | None,
+        labels: Tensor | None = None,
+        tokentype_ids: Tensor | None = None,
+        layer_past: Sequence[KeyValue] | None = None,
+        get_key_value: bool = False,
+        forward_method_parallel_output: bool | None = None,
+    ) -> Any:
+        """On the last stage, each token's loss `[b, s]`, or without labels the logits.
+
+        Earlier stages return `[s, b, h]`. `get_key_value` makes that `[output, presents]`; hand
+        `presents` back as `layer_past` to go on from there. A mask of None is causal. As in v2.5,
+        GPT makes no use of `tokentype_ids`.
+        """
+        output = self.language_model(
+            input_ids,
+            position_ids,
+            attention_mask,
+            layer_past=layer_past,
+            get_key_value=get_key_value,
+        )
+        if not self.post_process:
+            return output
+        hidden, presents = output if get_key_value else (output, None)
+        weight = self.word_embeddings_weight()
+        if labels is not None:
+            return vocab_parallel_output_loss(hidden, weight, labels, self.vocab_size)
+        parallel = forward_method_parallel_output
+        parallel = self.parallel_output if parallel is None else parallel
+        logits = parallel_lm_logits(hidden, weight, parallel, vocab_size=self.vocab_size)
+        return [logits, presents] if get_key_value else logits

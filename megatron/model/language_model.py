@@ -1,0 +1,163 @@
+"""The body that language models share: embeddings, the transformer, and an optional pooler."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron import device, mpu
+from megatron.errors import UsageError
+from megatron.kernels import AttentionMask
+from megatron.kernels.masks import causal_mask
+from megatron.model.config import TransformerConfig
+from megatron.model.enums import AttnMaskType
+from megatron.model.layers import Dropout, LookupTable
+from megatron.model.module import word_embedding
+from megatron.model.state_dicts import NestedStateModule
+from megatron.model.transformer import KeyValue, ParallelTransformer, Projections
+from megatron.model.utils import get_linear_layer, init_method_normal, scaled_init_method_normal
+from megatron.mpu.cross_entropy import vocab_parallel_logits
+from megatron.mpu.initialization import InitMethod, initialize_weights
+
+
+def parallel_lm_logits(
+    input_: Tensor,
+    word_embeddings_weight: Tensor,
+    parallel_output: bool,
+    bias: Tensor | None = None,
+    vocab_size: int | None = None,
+) -> Tensor:
+    """Logits from the tied embedding: this rank's columns, or all. Padding rows are masked."""
+    vocab_size = vocab_size or getattr(word_embeddings_weight, "real_rows", None)
+    logits = vocab_parallel_logits(input_, word_embeddings_weight, bias, vocab_size)
+    return logits if parallel_output else mpu.gather_from_tensor_model_parallel_region(logits)
+
+
+class Embedding(nn.Module):
+    """Ids `[b, s]` to the residual stream `[s, b, h]`."""
+
+    def __init__(self, config: TransformerConfig, init: InitMethod, num_tokentypes: int) -> None:
+        super().__init__()
+        width, dtype = config.hidden_size, config.params_dtype
+        self.fp32_residual_connection = config.fp32_residual_connection
+        self.word_embeddings = word_embedding(config, init)
+        self.position_embeddings = LookupTable(config.max_position_embeddings, width, init, dtype)
+        self.tokentype_embeddings = (
+            LookupTable(num_tokentypes, width, init, dtype) if num_tokentypes else None
+        )
+        self.embedding_dropout = Dropout(config.hidden_dropout, "embedding")
+
+    def forward(
+        self, input_ids: Tensor, position_ids: Tensor, tokentype_ids: Tensor | None = None
+    ) -> Tensor:
+        x = self.word_embeddings(input_ids) + self.position_embeddings(position_ids)
+        if tokentype_ids is not None:
+            assert self.tokentype_embeddings is not None, "this model has no token types"
+            x = x + self.tokentype_embeddings(tokentype_ids)
+        x = self.embedding_dropout(x.transpose(0, 1).contiguous())
+        return x.float() if self.fp32_residual_connection else x
+
+
+class Pooler(nn.Module):
+    """One vector for each sequence, from the hidden state at one position."""
+
+    def __init__(self, config: TransformerConfig, init_method: InitMethod) -> None:
+        super().__init__()
+        self.dense = get_linear_layer(config.hidden_size, config.hidden_size, init_method)
+        self.dense.init_method = init_method  # type: ignore[assignment]
+        self.dense.to(device.for_parameters(), config.params_dtype)
+
+    def forward(self, hidden_states: Tensor, sequence_index: int = 0) -> Tensor:
+        return torch.tanh(self.dense(hidden_states[:, sequence_index]))
+
+
+class TransformerLanguageModel(NestedStateModule):
+    """One stage of the body. The last returns `[b, s, h]`, and the others `[s, b, h]`."""
+
+    path = "language_model"
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        make: Projections,
+        mask_type: AttnMaskType,
+        num_tokentypes: int,
+        add_pooler: bool,
+        pre_process: bool,
+        post_process: bool,
+    ) -> None:
+        super().__init__()
+        self.pre_process, self.post_process = pre_process, post_process
+        self.hidden_size, self.mask_type = config.hidden_size, mask_type
+        self.input_tensor: Tensor | None = None
+        if pre_process:
+            self.embedding = Embedding(config, make.init_method, num_tokentypes)
+        self.encoder = ParallelTransformer(config, make, post_process)
+        self.pooler = Pooler(config, make.init_method) if add_pooler and post_process else None
+        initialize_weights(self, config.seed, prefix=f"{self.path}.")
+
+    def set_input_tensor(self, input_tensor: Tensor | None) -> None:
+        """Give a stage after the first the output of the one before it."""
+        self.input_tensor = input_tensor
+
+    def forward(
+        self,
+        enc_input_ids: Tensor,
+        enc_position_ids: Tensor,
+        enc_attn_mask: Tensor | None,
+        *,
+        tokentype_ids: Tensor | None = None,
+        layer_past: Sequence[KeyValue] | None = None,
+        get_key_value: bool = False,
+        pooling_sequence_index: int = 0,
+    ) -> Any:
+        """The mask is True where a key is hidden. With None, the model's mask type decides."""
+        if self.pre_process:
+            x = self.embedding(enc_input_ids, enc_position_ids, tokentype_ids)
+        else:
+            assert self.input_tensor is not None, "call set_input_tensor() on this stage first"
+            x = self.input_tensor
+
+        mask = self._mask(enc_attn_mask, x, past=len(layer_past[0][0]) if layer_past else 0)
+        if layer_past is None and not get_key_value:
+            x, presents = self.encoder(x, mask), None
+        else:
+            x, presents = self.encoder.forward_with_cache(x, mask, layer_past)
+        if self.post_process:
+            x = x.transpose(0, 1).contiguous()
+        output = [x, presents] if get_key_value else x
+        return output if self.pooler is None else (output, self.pooler(x, pooling_sequence_index))
+
+    def _mask(self, given: Tensor | None, x: Tensor, past: int) -> AttentionMask:
+        causal = self.mask_type is AttnMaskType.causal
+        if given is None and causal and past:
+            given = causal_mask(past + len(x), x.device)
+        return AttentionMask(causal) if given is None else AttentionMask.of(given, len(x), past)
+
+
+def get_language_model(
+    num_tokentypes: int,
+    add_pooler: bool,
+    encoder_attn_mask_type: AttnMaskType,
+    init_method: InitMethod | None = None,
+    scaled_init_method: InitMethod | None = None,
+    add_decoder: bool = False,
+    decoder_attn_mask_type: AttnMaskType = AttnMaskType.causal,
+    pre_process: bool = True,
+    post_process: bool = True,
+    config: TransformerConfig | None = None,
+) -> tuple[TransformerLanguageModel, str]:
+    """The current stage of the body, and the key under which v2.5's models save it."""
+    if add_decoder:
+        raise UsageError("add_decoder=True asks for an encoder-decoder model, and there is none.")
+    config = config or TransformerConfig.from_args()
+    make = Projections(
+        config,
+        init_method or init_method_normal(config.init_method_std),
+        scaled_init_method or scaled_init_method_normal(config.init_method_std, config.num_layers),
+    )
+    model = TransformerLanguageModel(
+        config, make, encoder_attn_mask_type, num_tokentypes, add_pooler, pre_process, post_process
+    )
+    return model, model.path

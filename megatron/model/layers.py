@@ -1,0 +1,58 @@
+"""The small layers that every tensor rank holds whole."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from megatron import device, kernels
+from megatron.mpu.initialization import InitMethod
+from megatron.mpu.random import draw_seed
+
+
+class LayerNorm(nn.LayerNorm):
+    """Layer normalization that also takes an fp32 residual stream when its weights are 16-bit."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        *,
+        params_dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = normalized_shape if isinstance(normalized_shape, int) else list(normalized_shape)
+        super().__init__(shape, eps, device=device.for_parameters(), dtype=params_dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels.layer_norm(input, self.weight, self.bias, self.eps)
+
+
+class Dropout(nn.Module):
+    """Dropout whose masks are derived from `site`, a name that is the same on every layout."""
+
+    def __init__(self, p: float, site: str, split: bool = False) -> None:
+        super().__init__()
+        self.p, self.site, self.split = p, site, split
+
+    def draw(self) -> tuple[float, int]:
+        """The rate and the seed of the next mask."""
+        if self.training and self.p > 0:
+            return self.p, draw_seed(self.site, self.split)
+        return 0.0, 0
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return kernels.dropout_add(x, residual, *self.draw())
+
+
+class LookupTable(nn.Module):
+    """An embedding of positions or token types, which `initialize_weights` fills."""
+
+    def __init__(self, rows: int, width: int, init_method: InitMethod, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.init_method = init_method
+        self.weight = nn.Parameter(
+            torch.zeros(rows, width, dtype=dtype, device=device.for_parameters())
+        )
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return kernels.embedding(ids, self.weight)

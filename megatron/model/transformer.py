@@ -1,0 +1,166 @@
+"""The pre-norm transformer: attention, MLP, layer, and one stage's stack of layers.
+
+Shapes use s for the sequence, b for the micro-batch, h for the hidden size, n for this rank's
+heads and d for the width of a head.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megatron import kernels, mpu
+from megatron.kernels import AttentionMask
+from megatron.model.activations import ACTIVATIONS
+from megatron.model.config import TransformerConfig
+from megatron.model.layers import Dropout, LayerNorm
+from megatron.mpu import groups
+from megatron.mpu.initialization import InitMethod
+from megatron.pipeline.partition import stage_layers
+
+KeyValue = tuple[Tensor, Tensor]
+"""One layer's keys and values, each `[positions so far, b, n, d]`."""
+
+
+@dataclass(frozen=True)
+class Projections:
+    """Makes the two kinds of linear layer that attention and the MLP are built from."""
+
+    config: TransformerConfig
+    init_method: InitMethod
+    output_init_method: InitMethod
+
+    def from_residual(self, features: int) -> mpu.ColumnParallelLinear:
+        return mpu.ColumnParallelLinear(
+            self.config.hidden_size,
+            features,
+            gather_output=False,
+            init_method=self.init_method,
+            params_dtype=self.config.params_dtype,
+            perform_initialization=False,
+        )
+
+    def to_residual(self, features: int) -> mpu.RowParallelLinear:
+        return mpu.RowParallelLinear(
+            features,
+            self.config.hidden_size,
+            input_is_parallel=True,
+            init_method=self.output_init_method,
+            params_dtype=self.config.params_dtype,
+            perform_initialization=False,
+        )
+
+
+def _norm(config: TransformerConfig) -> LayerNorm:
+    return LayerNorm(config.hidden_size, config.layernorm_epsilon, params_dtype=config.params_dtype)
+
+
+class ParallelAttention(nn.Module):
+    def __init__(self, config: TransformerConfig, make: Projections, number: int) -> None:
+        super().__init__()
+        tensor_size = mpu.get_tensor_model_parallel_world_size()
+        self.heads = mpu.divide(config.num_attention_heads, tensor_size)
+        features = config.num_attention_heads * config.kv_channels
+        self.query_key_value = make.from_residual(3 * features)
+        self.attention_dropout = Dropout(config.attention_dropout, f"{number}.scores", split=True)
+        self.dense = make.to_residual(features)
+
+    def forward(
+        self, x: Tensor, mask: AttentionMask, past: KeyValue | None = None
+    ) -> tuple[Tensor, KeyValue]:
+        mixed, _ = self.query_key_value(x)
+        query, key, value = mixed.unflatten(-1, (self.heads, 3, -1)).unbind(-2)  # [s, b, n, d]
+        if past is not None:
+            key, value = torch.cat([past[0], key]), torch.cat([past[1], value])
+        q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))  # [b, n, s, d]
+        context = kernels.attention(q, k, v, mask, *self.attention_dropout.draw())
+        output, _ = self.dense(context.permute(2, 0, 1, 3).flatten(2))
+        return output, (key, value)
+
+
+class ParallelMLP(nn.Module):
+    def __init__(self, config: TransformerConfig, make: Projections) -> None:
+        super().__init__()
+        self.dense_h_to_4h = make.from_residual(config.ffn_hidden_size)
+        self.activation = ACTIVATIONS[config.activation]
+        self.dense_4h_to_h = make.to_residual(config.ffn_hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner, _ = self.dense_h_to_4h(x)
+        output, _ = self.dense_4h_to_h(self.activation(inner))
+        return output
+
+
+class ParallelTransformerLayer(nn.Module):
+    """`number` counts the layers of the whole model, from 0."""
+
+    def __init__(self, config: TransformerConfig, make: Projections, number: int) -> None:
+        super().__init__()
+        self.residual_follows_norm = config.apply_residual_connection_post_layernorm
+        self.input_layernorm = _norm(config)
+        self.self_attention = ParallelAttention(config, make, number)
+        self.attention_output_dropout = Dropout(config.hidden_dropout, f"{number}.attention")
+        self.post_attention_layernorm = _norm(config)
+        self.mlp = ParallelMLP(config, make)
+        self.mlp_output_dropout = Dropout(config.hidden_dropout, f"{number}.mlp")
+
+    def forward(
+        self, x: Tensor, mask: AttentionMask, past: KeyValue | None = None
+    ) -> tuple[Tensor, KeyValue]:
+        normed = self.input_layernorm(x)
+        attended, present = self.self_attention(normed, mask, past)
+        x = self.attention_output_dropout(attended, residual=self._residual(x, normed))
+        normed = self.post_attention_layernorm(x)
+        x = self.mlp_output_dropout(self.mlp(normed), residual=self._residual(x, normed))
+        return x, present
+
+    def _residual(self, x: Tensor, normed: Tensor) -> Tensor:
+        return normed.to(x.dtype) if self.residual_follows_norm else x
+
+
+class StageLayers(nn.ModuleList):
+    """Layers numbered from 0, as in v2.5, that know their numbers in the whole model."""
+
+    first = 0
+
+    def global_name(self, name: str) -> str:
+        return str(self.first + int(name))
+
+
+class ParallelTransformer(nn.Module):
+    """The current stage's layers, and on the last stage the final norm. Works on `[s, b, h]`."""
+
+    def __init__(self, config: TransformerConfig, make: Projections, post_process: bool) -> None:
+        super().__init__()
+        self.config = config
+        numbers = stage_layers(config.num_layers, groups.get_stage(), groups.get_num_stages())
+        self.layers = StageLayers(ParallelTransformerLayer(config, make, n) for n in numbers)
+        self.layers.first = numbers.start
+        self.final_layernorm = _norm(config) if post_process else nn.Identity()
+
+    def forward(self, x: Tensor, mask: AttentionMask) -> Tensor:
+        layers, together = list(self.layers), self.config.checkpoint_num_layers
+        if together is None or not torch.is_grad_enabled():
+            return self.final_layernorm(_run(layers, mask, x))
+        for start in range(0, len(layers), together):
+            segment = partial(_run, layers[start : start + together], mask)
+            x = mpu.checkpoint(segment, x, distribute=self.config.distribute_checkpointed_activations)
+        return self.final_layernorm(x)
+
+    def forward_with_cache(
+        self, x: Tensor, mask: AttentionMask, pasts: Sequence[KeyValue] | None
+    ) -> tuple[Tensor, list[KeyValue]]:
+        """Attend to `pasts` as well, and return them with the new positions added."""
+        presents = []
+        for index, layer in enumerate(self.layers):
+            x, present = layer(x, mask, None if pasts is None else pasts[index])
+            presents.append(present)
+        return self.final_layernorm(x), presents
+
+
+def _run(layers: Sequence[nn.Module], mask: AttentionMask, x: Tensor) -> Tensor:
+    for layer in layers:
+        x = layer(x, mask)[0]
+    return x

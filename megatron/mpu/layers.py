@@ -1,0 +1,158 @@
+"""Linear layers and the word embedding, with their weights split over the tensor ranks.
+
+Each draws its weight when it is made. A model that names its weights passes
+`perform_initialization=False` and calls `initialize_weights` on the whole instead.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.init import xavier_normal_
+
+from megatron import device, kernels
+from megatron.errors import UsageError
+from megatron.fallback import global_args
+from megatron.mpu import mappings
+from megatron.mpu.groups import (
+    get_tensor_model_parallel_rank,
+    get_tensor_model_parallel_world_size,
+)
+from megatron.mpu.initialization import InitMethod, draw_whole
+from megatron.mpu.placements import set_tensor_model_parallel_attributes
+from megatron.mpu.utils import divide
+
+
+def _zeros(
+    shape: list[int], dtype: torch.dtype | None, split_axis: int | None = None, stride: int = 1
+) -> nn.Parameter:
+    """This rank's part of a parameter whose whole has `shape`."""
+    if split_axis is not None:
+        shape[split_axis] = divide(shape[split_axis], get_tensor_model_parallel_world_size())
+    dtype = dtype or getattr(global_args(), "params_dtype", None)
+    parameter = nn.Parameter(torch.zeros(shape, dtype=dtype, device=device.for_parameters()))
+    if split_axis is not None:
+        set_tensor_model_parallel_attributes(parameter, True, split_axis, stride)
+    return parameter
+
+
+class VocabParallelEmbedding(nn.Module):
+    """An embedding whose rows are split. Every rank gets the whole result.
+
+    Rows from `vocab_size` on are padding: they stay zero, and no checkpoint holds them.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        init_method: InitMethod = xavier_normal_,
+        *,
+        vocab_size: int | None = None,
+        params_dtype: torch.dtype | None = None,
+        perform_initialization: bool = True,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.vocab_size = num_embeddings if vocab_size is None else vocab_size
+        self.init_method = init_method
+        self.weight = _zeros([num_embeddings, embedding_dim], params_dtype, split_axis=0)
+        self.weight.real_rows = self.vocab_size  # type: ignore[attr-defined]
+        self.num_embeddings_per_partition = len(self.weight)
+        self.vocab_start_index = get_tensor_model_parallel_rank() * len(self.weight)
+        self.vocab_end_index = self.vocab_start_index + len(self.weight)
+        if perform_initialization:
+            draw_whole(self.weight, init_method)
+
+    def forward(self, input_: Tensor) -> Tensor:
+        self._check_ids(input_)
+        if len(self.weight) == self.num_embeddings:
+            return kernels.embedding(input_, self.weight)
+        elsewhere = (input_ < self.vocab_start_index) | (input_ >= self.vocab_end_index)
+        rows = (input_ - self.vocab_start_index).masked_fill(elsewhere, 0)
+        partial = kernels.embedding(rows, self.weight).masked_fill(elsewhere[..., None], 0)
+        return mappings.reduce_from_tensor_model_parallel_region(partial)
+
+    def _check_ids(self, ids: Tensor) -> None:
+        """An id that no rank holds would otherwise be embedded as zeros, silently."""
+        outside = (ids < 0) | (ids >= self.vocab_size)
+        if ids.device.type != "cpu":
+            torch._assert_async(~outside.any(), "a token id is outside the vocabulary")
+        elif outside.any():
+            raise UsageError(
+                f"token id {int(ids[outside][0])} is outside the vocabulary of {self.vocab_size}.\n"
+                "Use the tokenizer that made the data, or --no-mask-padded-vocab if the ids of "
+                "padding rows are meant to be used."
+            )
+
+
+class ColumnParallelLinear(nn.Module):
+    """`x Wᵀ + b`, with the output features split. Returns `(output, bias if it was not added)`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        gather_output: bool = True,
+        init_method: InitMethod = xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+        skip_bias_add: bool = False,
+        *,
+        params_dtype: torch.dtype | None = None,
+        perform_initialization: bool = True,
+    ) -> None:
+        super().__init__()
+        self.input_size, self.output_size = input_size, output_size
+        self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
+        self.init_method = init_method
+        self.weight = _zeros([output_size, input_size], params_dtype, 0, stride)
+        self.bias = _zeros([output_size], params_dtype, 0, stride) if bias else None
+        self.output_size_per_partition = len(self.weight)
+        whole = draw_whole(self.weight, init_method) if perform_initialization else None
+        self.master_weight = whole if keep_master_weight_for_test else None
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        input_ = mappings.copy_to_tensor_model_parallel_region(input_)
+        output = kernels.linear(input_, self.weight, added)
+        if self.gather_output:
+            output = mappings.gather_from_tensor_model_parallel_region(output)
+        return output, returned
+
+
+class RowParallelLinear(nn.Module):
+    """`x Wᵀ + b`, with the input features split. Returns `(output, bias if it was not added)`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        bias: bool = True,
+        input_is_parallel: bool = False,
+        init_method: InitMethod = xavier_normal_,
+        stride: int = 1,
+        keep_master_weight_for_test: bool = False,
+        skip_bias_add: bool = False,
+        *,
+        params_dtype: torch.dtype | None = None,
+        perform_initialization: bool = True,
+    ) -> None:
+        super().__init__()
+        self.input_size, self.output_size = input_size, output_size
+        self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
+        self.init_method = init_method
+        self.weight = _zeros([output_size, input_size], params_dtype, 1, stride)
+        self.bias = _zeros([output_size], params_dtype) if bias else None
+        self.input_size_per_partition = self.weight.shape[1]
+        whole = draw_whole(self.weight, init_method) if perform_initialization else None
+        self.master_weight = whole if keep_master_weight_for_test else None
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        if self.input_size_per_partition == self.input_size:
+            return kernels.linear(input_, self.weight, added), returned
+        if not self.input_is_parallel:
+            input_ = mappings.scatter_to_tensor_model_parallel_region(input_)
+        partial = kernels.linear(input_, self.weight)
+        output = mappings.reduce_from_tensor_model_parallel_region(partial)
+        return (output if added is None else output + added), returned

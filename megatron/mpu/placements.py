@@ -1,0 +1,87 @@
+"""How parameters are split over tensor ranks, and the table of places that follows from it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron.mpu.groups import (
+    get_tensor_model_parallel_rank,
+    get_tensor_model_parallel_world_size,
+)
+from megatron.mpu.utils import divide
+from megatron.placement import Box, Placement
+
+_DEFAULTS = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
+
+
+def set_tensor_model_parallel_attributes(
+    tensor: Tensor, is_parallel: bool, dim: int, stride: int
+) -> None:
+    """Mark a tensor as cut along `dim` into `stride` parts, each shared out over the ranks."""
+    for name, value in zip(_DEFAULTS, (is_parallel, dim, stride), strict=True):
+        setattr(tensor, name, value)
+
+
+def set_defaults_if_not_set_tensor_model_parallel_attributes(tensor: Tensor) -> None:
+    for name, default in _DEFAULTS.items():
+        setattr(tensor, name, getattr(tensor, name, default))
+
+
+def copy_tensor_model_parallel_attributes(
+    destination_tensor: Tensor, source_tensor: Tensor
+) -> None:
+    for name in _DEFAULTS:
+        if hasattr(source_tensor, name):
+            setattr(destination_tensor, name, getattr(source_tensor, name))
+
+
+def placement_of(tensor: Tensor, name: str = "") -> Placement:
+    """The place of one tensor, from its attributes.
+
+    Besides the three above, `shared` marks the last stage's copy of a tied weight, and `real_rows`
+    the row at which an embedding's padding starts.
+    """
+    size, rank = get_tensor_model_parallel_world_size(), get_tensor_model_parallel_rank()
+    is_tied_copy = getattr(tensor, "shared", False)
+    if not getattr(tensor, "tensor_model_parallel", False):
+        return Placement.whole(name, tensor.shape, is_copy=is_tied_copy or rank > 0)
+
+    axis = getattr(tensor, "partition_dim", -1) % tensor.dim()
+    stride = getattr(tensor, "partition_stride", 1)
+    width = divide(tensor.shape[axis], stride)
+
+    def along_axis(value: int, others: Any) -> tuple[int, ...]:
+        return (*others[:axis], value, *others[axis + 1 :])
+
+    origin = (0,) * tensor.dim()
+    boxes = tuple(
+        Box(
+            offset=along_axis((part * size + rank) * width, origin),
+            shape=along_axis(width, tensor.shape),
+            local_offset=along_axis(part * width, origin),
+        )
+        for part in range(stride)
+    )
+    shape = along_axis(tensor.shape[axis] * size, tensor.shape)
+    placement = Placement(name, shape, boxes, is_copy=is_tied_copy)
+    return placement.cropped((getattr(tensor, "real_rows", shape[0]), *shape[1:]))
+
+
+def placements(module: nn.Module) -> dict[str, Placement]:
+    """The place of each parameter and persistent buffer, by its name in `module`.
+
+    A module whose children have other names in the whole model, as a stage's layers do, says so
+    with a method `global_name(child_name)`.
+    """
+    persistent = module.state_dict(keep_vars=True)
+    tensors: dict[str, Tensor] = dict(module.named_parameters())
+    tensors |= {name: buffer for name, buffer in module.named_buffers() if name in persistent}
+    return {name: placement_of(t, _global_name(module, name)) for name, t in tensors.items()}
+
+
+def _global_name(module: nn.Module, name: str) -> str:
+    child, dot, rest = name.partition(".")
+    if not dot:
+        return name
+    rename = getattr(module, "global_name", str)
+    return f"{rename(child)}.{_global_name(module.get_submodule(child), rest)}"

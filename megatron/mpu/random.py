@@ -1,0 +1,179 @@
+"""Randomness that is derived from the seed and from the place in the run, never carried along.
+
+A dropout mask depends on the seed, the number of the microbatch's first sample and the layer's
+global name. It does not depend on which rank draws it or on what was drawn before, so every layout
+and every resumed run gets the same one, and a checkpoint needs no generator states.
+"""
+
+import hashlib
+import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron import device
+from megatron.mpu import groups
+
+_MODEL_PARALLEL = "model-parallel-rng"
+
+
+def derive_seed(*parts: object) -> int:
+    """A 63-bit seed from numbers and names, the same in every process."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+class RNGStatesTracker:
+    """Named streams that can stand in for the device's default generator.
+
+    Our own layers need none. Users' layers fork the default stream, which differs between tensor
+    ranks, for dropout on activations that are split.
+    """
+
+    def __init__(self) -> None:
+        self._states: dict[str, Tensor] = {}
+        self._seeds: dict[str, int] = {}
+
+    def reset(self) -> None:
+        self._states, self._seeds = {}, {}
+
+    def add(self, name: str, seed: int) -> None:
+        assert name not in self._states, f"the random stream {name!r} exists already"
+        assert seed not in self._seeds.values(), f"another random stream has the seed {seed}"
+        self._seeds[name] = seed
+        self._start(name, seed)
+
+    def get_states(self) -> dict[str, Tensor]:
+        return dict(self._states)
+
+    def set_states(self, states: dict[str, Tensor]) -> None:
+        self._states = dict(states)
+
+    @contextmanager
+    def fork(self, name: str = _MODEL_PARALLEL) -> Iterator[None]:
+        """Draw from the named stream inside the block, and leave the default one as it was."""
+        assert name in self._states, f"no random stream is named {name!r}"
+        generator = device.generator()
+        outer = generator.get_state()
+        generator.set_state(self._states[name])
+        try:
+            yield
+        finally:
+            self._states[name] = generator.get_state()
+            generator.set_state(outer)
+
+    def _start(self, name: str, seed: int) -> None:
+        self._states[name] = torch.Generator(device.current()).manual_seed(seed).get_state()
+
+    def _restart_all(self, seed: int) -> None:
+        """Start every stream anew. Streams that differed, between ranks too, still differ."""
+        for name, own_seed in self._seeds.items():
+            key = groups.get_tensor_model_parallel_rank() if name == _MODEL_PARALLEL else own_seed
+            self._start(name, derive_seed(seed, name, key))
+
+
+@dataclass
+class _Place:
+    """All that the next draw depends on."""
+
+    seed: int = 0
+    step: tuple[str, int] = ("train", 0)
+    """The phase, and the samples that it had consumed before this step."""
+    steps_here: Counter[tuple[str, int]] = field(default_factory=Counter)
+    first_sample: int = 0
+    draws: Counter[str] = field(default_factory=Counter)
+    """How often each site has drawn in this microbatch: a model may be called twice."""
+
+    def microbatch_seed(self) -> int:
+        return derive_seed(self.seed, self.step[0], self.first_sample, self.steps_here[self.step])
+
+
+_tracker = RNGStatesTracker()
+_place = _Place()
+
+
+def get_cuda_rng_tracker() -> RNGStatesTracker:
+    """The tracker of named streams. Despite v2.5's name for it, it works on every device."""
+    return _tracker
+
+
+def model_parallel_cuda_manual_seed(seed: int) -> None:
+    """Seed dropout, the device's default generator, and the stream that differs by tensor rank."""
+    set_dropout_seed(seed)
+    device.generator().manual_seed(seed)
+    offset = 100 * groups.get_pipeline_model_parallel_rank()
+    _tracker.reset()
+    _tracker.add(_MODEL_PARALLEL, seed + offset + 2718 + groups.get_tensor_model_parallel_rank())
+
+
+def get_dropout_seed() -> int:
+    return _place.seed
+
+
+def set_dropout_seed(seed: int) -> None:
+    global _place
+    _place = _Place(seed)
+
+
+def seed_host_generators(seed: int) -> None:
+    """Seed the global generators of Python, NumPy and PyTorch's CPU side."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def begin_step(phase: str, consumed_samples: int) -> None:
+    """Announce a pass over one global batch.
+
+    A user's own loop may never advance the sample count. Steps that start at the same count are
+    therefore numbered, so that they do not all get the same masks.
+    """
+    _place.step = (phase, consumed_samples)
+    count = _place.steps_here[_place.step] + 1
+    others = {step: n for step, n in _place.steps_here.items() if step[0] != phase}
+    _place.steps_here = Counter({**others, _place.step: count})
+
+
+def begin_microbatch(offset: int) -> None:
+    """Derive every generator for a forward pass, `offset` samples into the step."""
+    _place.first_sample, _place.draws = _place.step[1] + offset, Counter()
+    seed = derive_seed(_place.microbatch_seed(), "stage", groups.get_stage())
+    seed_host_generators(seed)
+    device.generator().manual_seed(seed)
+    _tracker._restart_all(seed)
+
+
+def draw_seed(site: str, split: bool = False) -> int:
+    """The seed of one dropout mask. `split` says that each tensor rank has other activations."""
+    _place.draws[site] += 1
+    rank = groups.get_tensor_model_parallel_rank() if split else 0
+    return derive_seed(_place.microbatch_seed(), site, _place.draws[site], rank)
+
+
+class Replay:
+    """A context, to be entered later, in which draws repeat those that follow its creation."""
+
+    def __init__(self) -> None:
+        self._then = self._snapshot()
+
+    def __enter__(self) -> None:
+        self._now = self._snapshot()
+        self._restore(*self._then)
+
+    def __exit__(self, *exception: object) -> None:
+        self._restore(*self._now)
+
+    @staticmethod
+    def _snapshot() -> tuple[_Place, dict[str, Tensor]]:
+        return replace(_place, draws=_place.draws.copy()), _tracker.get_states()
+
+    @staticmethod
+    def _restore(place: _Place, states: dict[str, Tensor]) -> None:
+        global _place
+        _place = replace(place, draws=place.draws.copy())
+        _tracker.set_states(states)

@@ -1,0 +1,29 @@
+"""The optimizer, and which parameters it decays."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from megatron.optimizer.config import OptimizerConfig
+from megatron.optimizer.optimizer import MegatronOptimizer
+
+__all__ = ["MegatronOptimizer", "OptimizerConfig", "get_megatron_optimizer"]
+
+
+def get_megatron_optimizer(
+    model: Sequence[nn.Module], config: OptimizerConfig | None = None
+) -> MegatronOptimizer:
+    """The optimizer of this rank's chunks: group 0 has weight decay, and group 1 has none.
+
+    Biases and the parameters of layer norms are in group 1.
+    """
+    chunks = nn.ModuleList(model)
+    decayed: list[nn.Parameter] = []
+    undecayed: list[nn.Parameter] = []
+    for name, parameter in chunks.named_parameters():
+        owner, _, own_name = name.rpartition(".")
+        exempt = own_name == "bias" or isinstance(chunks.get_submodule(owner), nn.LayerNorm)
+        if parameter.requires_grad:
+            (undecayed if exempt else decayed).append(parameter)
+    groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    return MegatronOptimizer(groups, config or OptimizerConfig.from_args())

@@ -1,0 +1,42 @@
+"""The update rules that `--optimizer` chooses from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megatron.optimizer.config import OptimizerConfig
+
+Groups = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    build: Callable[[Groups, OptimizerConfig], torch.optim.Optimizer]
+    moments: tuple[str, ...]
+    """Its state for each weight: tensors of the weight's shape, which start as zeros."""
+    counts_steps: bool = False
+
+
+def _adam(groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(
+        groups,
+        lr=config.lr or 0.0,
+        betas=(config.adam_beta1, config.adam_beta2),
+        eps=config.adam_eps,
+        weight_decay=config.weight_decay,
+        fused=True,
+    )
+
+
+def _sgd(groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer:
+    return torch.optim.SGD(
+        groups, lr=config.lr or 0.0, momentum=config.sgd_momentum, weight_decay=config.weight_decay
+    )
+
+
+RULES = {
+    "adam": Rule(_adam, ("exp_avg", "exp_avg_sq"), counts_steps=True),
+    "sgd": Rule(_sgd, ("momentum_buffer",)),
+}

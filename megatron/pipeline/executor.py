@@ -1,0 +1,105 @@
+"""Runs one rank's program. It is the same for every schedule, and knows nothing of the model."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron import mpu
+from megatron.pipeline.actions import Action, Backward, Compute, Exchange, Forward, transfer_from
+from megatron.pipeline.transport import PendingExchange
+
+
+class Stages(Protocol):
+    """The computation of this rank's chunks."""
+
+    def forward(self, action: Forward, input_tensor: Tensor | None) -> Any:
+        """The output for the next stage, or on the last stage the loss."""
+
+    def backward(
+        self, action: Backward, input_tensor: Tensor | None, output: Any, grad: Tensor | None
+    ) -> Tensor | None:
+        """The gradient of `input_tensor`."""
+
+
+class Executor:
+    """`timer(name)` is entered around each wait for another rank."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        chunks: int,
+        forward_only: bool,
+        scatter: bool,
+        timer: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+    ) -> None:
+        self._stages, self._chunks, self._forward_only = stages, chunks, forward_only
+        self._scatter, self._timer = scatter, timer
+        self._inbox: dict[Compute, Callable[[], Tensor | None]] = {}
+        self._outbox: dict[Compute, Tensor | None] = {}
+        self._awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Any]] = {}
+        self._latest: PendingExchange | None = None
+
+    def run(self, program: Sequence[Action]) -> None:
+        for action in program:
+            match action:
+                case Forward():
+                    self._forward(action)
+                case Backward():
+                    self._backward(action)
+                case Exchange():
+                    self._exchange(action)
+        self._finish_latest()
+
+    def _forward(self, action: Forward) -> None:
+        input_tensor = self._input(action, "forward-recv")
+        if input_tensor is not None and input_tensor.is_floating_point():
+            input_tensor.requires_grad_(not self._forward_only)
+        output = self._stages.forward(action, input_tensor)
+        if not self._forward_only:
+            self._awaiting_backward[action.microbatch, action.chunk] = input_tensor, output
+        self._keep_for_sending(action, output)
+
+    def _backward(self, action: Backward) -> None:
+        grad = self._input(action, "backward-recv")
+        input_tensor, output = self._awaiting_backward.pop((action.microbatch, action.chunk))
+        self._keep_for_sending(action, self._stages.backward(action, input_tensor, output, grad))
+
+    def _input(self, action: Compute, timer: str) -> Tensor | None:
+        if action not in self._inbox:
+            return None
+        with self._timer(timer):
+            return self._inbox.pop(action)()
+
+    def _keep_for_sending(self, action: Compute, result: Tensor | None) -> None:
+        rank = mpu.get_pipeline_model_parallel_rank()
+        if transfer_from(rank, action, mpu.get_pipeline_model_parallel_world_size(), self._chunks):
+            self._outbox[action] = result
+
+    def _exchange(self, exchange: Exchange) -> None:
+        self._finish_latest()  # so that a fast stage cannot pile up tensors for a slow one
+        peer = partial(dist.get_global_rank, mpu.get_pipeline_model_parallel_group())
+        sends = [(peer(t.destination), self._outbox.pop(t.producer)) for t in exchange.sends]
+        sources = [peer(t.source) for t in exchange.receives]
+        with self._timer(_timer_name(exchange)):
+            self._latest = PendingExchange(sends, sources, self._scatter)
+        for index, transfer in enumerate(exchange.receives):
+            self._inbox[transfer.consumer] = partial(self._latest.take, index)
+
+    def _finish_latest(self) -> None:
+        if self._latest is not None:
+            with self._timer("pipeline-wait"):
+                self._latest.wait()
+
+
+def _timer_name(exchange: Exchange) -> str:
+    """As in v2.5: `forward-send`, `backward-send-forward-recv`, and so on."""
+    parts = []
+    for transfers, verb in ((exchange.sends, "send"), (exchange.receives, "recv")):
+        if transfers:
+            directions = {type(transfer.producer).__name__.lower() for transfer in transfers}
+            parts += [*sorted(directions, reverse=True), verb]
+    return "-".join(parts)

@@ -1,0 +1,128 @@
+"""Runs a schedule on paper: finds deadlocks, and gives the bubble and the peak activations."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from megatron.pipeline.actions import (
+    Action,
+    Backward,
+    Compute,
+    Exchange,
+    Forward,
+    Transfer,
+    transfer_from,
+)
+
+
+class Deadlock(RuntimeError):
+    """Some ranks would wait for ever."""
+
+
+@dataclass(frozen=True)
+class Span:
+    action: Compute
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Simulation:
+    spans: list[list[Span]]
+    """When each rank computes what."""
+
+    @property
+    def bubble(self) -> float:
+        """Idle time, as a share of the time that the busiest rank computes."""
+        busy = max(sum(span.end - span.start for span in spans) for spans in self.spans)
+        return max(spans[-1].end for spans in self.spans) / busy - 1
+
+    @property
+    def peak_activations(self) -> list[int]:
+        """For each rank, the most forward passes that await their backward pass at one time."""
+        return [
+            max(accumulate(1 if isinstance(span.action, Forward) else -1 for span in spans))
+            for spans in self.spans
+        ]
+
+
+def simulate(
+    programs: Sequence[Sequence[Action]], chunks: int, forward: float = 1, backward: float = 2
+) -> Simulation:
+    """Run each rank's list, where a chunk's passes take the given times and transfers none.
+
+    A list of computation alone waits only for its inputs. An exchange blocks until the peers have
+    started theirs, and is matched by order as NCCL does it. That is stricter than any backend, so
+    lists that finish here cannot deadlock.
+    """
+    run = _Run(len(programs), chunks, {Forward: forward, Backward: backward})
+    places = [0] * len(programs)
+    progress = None
+    while progress != (progress := (sum(places), run.postings)):
+        for rank, program in enumerate(programs):
+            while places[rank] < len(program) and run.attempt(rank, program[places[rank]]):
+                places[rank] += 1
+    stuck = [
+        f"rank {rank} waits at {program[place]}"
+        for rank, (program, place) in enumerate(zip(programs, places, strict=True))
+        if place < len(program)
+    ]
+    if stuck:
+        raise Deadlock("; ".join(stuck))
+    return Simulation(run.spans)
+
+
+class _Run:
+    def __init__(self, ranks: int, chunks: int, costs: dict[type, float]) -> None:
+        self.ranks, self.chunks, self.costs = ranks, chunks, costs
+        self.clocks = [0.0] * ranks
+        self.spans: list[list[Span]] = [[] for _ in range(ranks)]
+        self.ends: dict[tuple[int, Compute], float] = {}
+        # For (source, destination, is the sending end): what was posted there, and when.
+        self.queues: dict[tuple[int, int, bool], list[tuple[Transfer, float]]] = defaultdict(list)
+        self.posted: dict[int, list[tuple[Transfer, bool, int]]] = {}
+        self.postings = 0
+
+    def attempt(self, rank: int, action: Action) -> bool:
+        """Do the action if nothing holds it up, and say whether it was done."""
+        if isinstance(action, Exchange):
+            return self._exchange(rank, action)
+        needs = self._needs(rank, action)
+        if any(need not in self.ends for need in needs):
+            return False
+        start = max([self.clocks[rank], *(self.ends[need] for need in needs)])
+        self.clocks[rank] = self.ends[rank, action] = start + self.costs[type(action)]
+        self.spans[rank].append(Span(action, start, self.clocks[rank]))
+        return True
+
+    def _needs(self, rank: int, action: Compute) -> list[tuple[int, Compute]]:
+        """An action's input comes from where its opposite's result goes."""
+        is_forward = isinstance(action, Forward)
+        opposite = (Backward if is_forward else Forward)(action.microbatch, action.chunk)
+        needs: list[tuple[int, Compute]] = [] if is_forward else [(rank, opposite)]
+        if (reply := transfer_from(rank, opposite, self.ranks, self.chunks)) is not None:
+            needs.append((reply.destination, type(action)(action.microbatch, reply.consumer.chunk)))
+        return needs
+
+    def _exchange(self, rank: int, exchange: Exchange) -> bool:
+        if rank not in self.posted:
+            self.postings += 1
+            self.posted[rank] = [self._post(rank, transfer, True) for transfer in exchange.sends]
+            self.posted[rank] += [self._post(rank, t, False) for t in exchange.receives]
+        end = self.clocks[rank]
+        for transfer, sending, index in self.posted[rank]:
+            peers = self.queues[transfer.source, transfer.destination, not sending]
+            if index >= len(peers):
+                return False
+            if peers[index][0] != transfer:
+                raise Deadlock(f"{transfer} is matched with {peers[index][0]}")
+            end = max(end, peers[index][1])
+        self.clocks[rank] = end
+        del self.posted[rank]
+        return True
+
+    def _post(self, rank: int, transfer: Transfer, sending: bool) -> tuple[Transfer, bool, int]:
+        queue = self.queues[transfer.source, transfer.destination, sending]
+        queue.append((transfer, self.clocks[rank]))
+        return transfer, sending, len(queue) - 1

@@ -1,0 +1,128 @@
+"""Tensors between pipeline ranks: the one batched exchange that everything else is a form of.
+
+Each tensor is announced by a small header with its type and shape, so a receiver needs to know
+nothing about the model. Headers travel over gloo, where reading one does not wait for a GPU.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron import device, mpu
+from megatron.errors import UsageError
+from megatron.mpu.groups import get_pipeline_control_group
+
+MAX_AXES = 8
+_DTYPES = (
+    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
+
+
+@dataclass(frozen=True)
+class _Header:
+    dtype: torch.dtype | None
+    """None announces that there is no tensor: an input that got no gradient."""
+    shape: tuple[int, ...] = ()
+    scattered: bool = False
+    """Each tensor rank sends only its share, and the receiving ones put the shares together."""
+
+    @classmethod
+    def of(cls, tensor: Tensor | None, scatter: bool) -> "_Header":
+        if tensor is None:
+            return cls(None)
+        if not isinstance(tensor, Tensor) or tensor.dim() > MAX_AXES or tensor.dtype not in _DTYPES:
+            found = f"{tensor.dtype} {list(tensor.shape)}" if torch.is_tensor(tensor) else type(tensor)
+            raise UsageError(
+                f"a pipeline stage returned {found}, which cannot be sent to the next.\n"
+                f"A stage must return one real tensor of at most {MAX_AXES} axes."
+            )
+        size = mpu.get_tensor_model_parallel_world_size()
+        scattered = scatter and size > 1 and tensor.numel() > 0 and tensor.numel() % size == 0
+        return cls(tensor.dtype, tuple(tensor.shape), scattered)
+
+    def encode(self) -> Tensor:
+        code = -1 if self.dtype is None else _DTYPES.index(self.dtype)
+        padding = [-1] * (MAX_AXES - len(self.shape))
+        return torch.tensor([code, self.scattered, *self.shape, *padding], device="cpu")
+
+    @classmethod
+    def decode(cls, encoded: Tensor) -> "_Header":
+        code, scattered, *shape = encoded.tolist()
+        dtype = None if code < 0 else _DTYPES[code]
+        return cls(dtype, tuple(n for n in shape if n >= 0), bool(scattered))
+
+    def empty_payload(self) -> Tensor | None:
+        if self.dtype is None:
+            return None
+        shares = mpu.get_tensor_model_parallel_world_size() if self.scattered else 1
+        shape = (prod(self.shape) // shares,) if self.scattered else self.shape
+        return torch.empty(shape, dtype=self.dtype, device=_wire_device())
+
+    def payload(self, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None:
+            return None
+        part = mpu.split_tensor_into_1d_equal_chunks(tensor) if self.scattered else tensor
+        return part.detach().to(_wire_device()).contiguous()
+
+    def restore(self, payload: Tensor | None) -> Tensor | None:
+        if payload is None:
+            return None
+        payload = payload.to(device.current())
+        return mpu.gather_split_1d_tensor(payload).view(self.shape) if self.scattered else payload
+
+
+def _wire_device() -> torch.device:
+    """gloo sends host memory only, so ranks that use it on GPUs go through the host."""
+    over_gloo = dist.get_backend(mpu.get_pipeline_model_parallel_group()) == "gloo"
+    return torch.device("cpu") if over_gloo else device.current()
+
+
+class PendingExchange:
+    """Starts sends of (global rank, tensor) and receives from global ranks, all at once.
+
+    Starting blocks only until the senders have started theirs. Between two ranks, tensors arrive
+    in the order in which they were sent.
+    """
+
+    def __init__(
+        self, sends: Sequence[tuple[int, Tensor | None]], sources: Sequence[int], scatter: bool
+    ) -> None:
+        control, group = get_pipeline_control_group(), mpu.get_pipeline_model_parallel_group()
+        self._works: list[dist.Work | None] = []
+        operations = []
+        for peer, tensor in sends:
+            header = _Header.of(tensor, scatter)
+            self._works.append(dist.isend(header.encode(), peer, control))
+            if (payload := header.payload(tensor)) is not None:
+                operations.append(dist.P2POp(dist.isend, payload, peer, group))
+
+        self._incoming: dict[int, tuple[_Header, Tensor | None]] = {}
+        for index, peer in enumerate(sources):
+            encoded = _Header(None).encode()
+            dist.recv(encoded, peer, control)
+            header = _Header.decode(encoded)
+            self._incoming[index] = header, (payload := header.empty_payload())
+            if payload is not None:
+                operations.append(dist.P2POp(dist.irecv, payload, peer, group))
+
+        self._operations = operations  # their tensors must outlive the transfers
+        if operations:
+            self._works += dist.batch_isend_irecv(operations)
+
+    def wait(self) -> None:
+        """Until everything has gone out and come in. Calling it again does nothing."""
+        while self._works:  # a second wait on one of gloo's receives would wait for another tensor
+            if (work := self._works.pop()) is not None:
+                work.wait()
+        self._operations = []
+
+    def take(self, index: int) -> Tensor | None:
+        """Wait for the tensor from `sources[index]`, and hand it over."""
+        self.wait()
+        header, payload = self._incoming.pop(index)
+        return header.restore(payload)
