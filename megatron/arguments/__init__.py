@@ -38,11 +38,11 @@ def parse_args(
     """
     args, given = read_command_line(sys.argv[1:], extra_args_provider, ignore_unknown_args)
     apply_script_defaults(args, defaults)
+    check_flags(own_args(args), given)
     for dest, readers in TOKENIZER_INPUTS.items():
         if args.tokenizer_type in readers:
             # Whoever picks this tokenizer has no other way to give it its input.
             args.displaced_defaults.pop(dest, None)
-    check_flags(own_args(args), given)
     check_head_size(args)
     derive_values(args)
     check_layout(args)

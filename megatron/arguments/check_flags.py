@@ -6,6 +6,7 @@ from collections.abc import Container
 
 from megatron.arguments.flag import show, spell
 from megatron.arguments.groups import FLAGS
+from megatron.data.dataset_utils import get_train_valid_test_split_
 from megatron.errors import UsageError
 
 _REQUIRED = (
@@ -55,7 +56,9 @@ def check_flags(args: Namespace, given: Container[str]) -> None:
     _check_combinations(args)
     _check_orderings(args)
     _check_tokenizer_inputs(args, given)
-    _check_split(args.split)
+    get_train_valid_test_split_(args.split, size=0)  # for its check of the string
+    if args.save == "":
+        raise UsageError("--save names no folder.\nName one, or check the shell variable after it.")
 
 
 def _check_ranges(args: Namespace) -> None:
@@ -115,18 +118,7 @@ def _check_tokenizer_inputs(args: Namespace, given: Container[str]) -> None:
     for dest, readers in TOKENIZER_INPUTS.items():
         if spell(dest) in given and args.tokenizer_type not in readers:
             raise UsageError(
-                f"{spell(dest)} is not used by --tokenizer-type {args.tokenizer_type}.\n"
-                f"Choose --tokenizer-type {' or '.join(readers)}, or remove {spell(dest)}."
+                f"{spell(dest)} is only for {' and '.join(readers)}, but --tokenizer-type is "
+                f"{args.tokenizer_type or 'not set'}.\n"
+                f"Add --tokenizer-type {readers[0]}, or remove {spell(dest)}."
             )
-
-
-def _check_split(split: str) -> None:
-    try:
-        shares = [float(part) for part in split.split("," if "," in split else "/")]
-    except ValueError:
-        shares = []
-    if not (all(0 <= share < math.inf for share in shares) and sum(shares[:3]) > 0):
-        raise UsageError(
-            f"--split {split!r} is not a list of proportions.\n"
-            "Give up to three numbers, none negative and not all 0, as in 949,50,1."
-        )

@@ -71,7 +71,7 @@ def _check_ranks(args: Namespace) -> None:
         raise UsageError(
             f"{layout} needs a multiple of {needed} ranks, but this job has {args.world_size}.\n"
             f"Launch that many, as in `torchrun --nproc-per-node {needed} SCRIPT FLAGS`, "
-            f"or choose sizes whose product divides {args.world_size}."
+            "or choose a layout that fits the job."
         )
 
 

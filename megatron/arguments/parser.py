@@ -69,7 +69,9 @@ def read_command_line(
         if not refusal.keeps_attributes:
             for flag in refusal.flags:
                 delattr(args, flag.dest)
-    args.displaced_defaults = {flag.dest: flag.default for flag in displaced}
+    # A new spelling of an old flag, like --local-rank, leaves the attribute ours.
+    old = {flag.dest for flag in FLAGS if not flag.is_new}
+    args.displaced_defaults = {f.dest: f.default for f in displaced if f.dest not in old}
     for flag in displaced:
         vars(args).setdefault(flag.dest, flag.default)
     return args, given
@@ -119,7 +121,7 @@ def _usable_names(parser: ArgumentParser) -> list[str]:
 
 
 def _explain_unknown(word: str, names: Collection[str]) -> str:
-    if not word.startswith("-"):
+    if not re.match(r"-+[^\W\d]", word):
         return (
             f"the value {word!r} belongs to no flag.\n"
             "Remove it, or check the flag before it: a switch takes no value, most others take one."

@@ -1,0 +1,187 @@
+"""Every mistake is refused in two lines: its cause, then the remedy."""
+
+from itertools import product
+
+import pytest
+
+from megatron.arguments import check_training_args
+from megatron.arguments.groups import FLAGS
+from megatron.errors import UsageError
+
+TENSOR = "--tensor-model-parallel-size"
+PIPELINE = "--pipeline-model-parallel-size"
+CHUNK = "--num-layers-per-virtual-pipeline-stage"
+RAMP = "--train-samples 999 --global-batch-size 16 --rampup-batch-size"
+
+# The flags, what the first line must say, and what the second must.
+MISTAKES = [
+    ("--num-layer 2", "no flag --num-layer.", "--num-layers"),
+    ("--hiden-size=2", "no flag --hiden-size.", "Did you mean --hidden-size?"),
+    ("--train_iters 2", "no flag --train_iters.", "Did you mean --train-iters?"),
+    ("-seed 2", "no flag -seed.", "Did you mean --seed?"),
+    ("--tensor-model 2", "no flag --tensor-model.", TENSOR),
+    ("--no-log-learning-rate-to-tensorboard", "no flag", "--no-log-learnig-rate-to-tensorboard"),
+    ("--zzzz", "no flag --zzzz.", "--help"),
+    ("--fp16 True", "'True' belongs to no flag", "takes no value"),
+    ("--seed 1 -2", "'-2' belongs to no flag", "Remove it"),
+    ("--fp16=True", "--fp16", "takes no value"),
+    ("--train-iters 1e5", "'1e5'", "a whole number"),
+    ("--lr fast", "'fast'", "a number"),
+    ("--lr", "--lr", "a number"),
+    ("--optimizer adamw", "'adamw'", "adam, sgd"),
+    ("--hidden-dropout 1", "--hidden-dropout 1.0", "below 1"),
+    ("--adam-beta2 1", "--adam-beta2 1.0", "below 1"),
+    ("--lr-warmup-fraction 10", "--lr-warmup-fraction 10.0", "below 1"),
+    ("--seed 4294967296", "--seed 4294967296", "4294967295"),
+    ("--fp16 --bf16", "--fp16 cannot be combined with --bf16", "Keep one"),
+    ("--encoder-seq-length 16", "--seq-length cannot", "Keep one"),
+    ("--override-lr-scheduler --use-checkpoint-lr-scheduler", "cannot be combined", "Keep one"),
+    ("--train-iters 5 --train-samples 5", "--train-samples", "Keep one"),
+    ("--train-iters 5 --lr-decay-samples 5", "--lr-decay-samples", "--lr-decay-iters"),
+    ("--train-iters 5 --lr-warmup-samples 1", "--lr-warmup-samples", "--lr-warmup-iters"),
+    ("--train-iters 5 --rampup-batch-size 2 2 9", "--rampup-batch-size", "--train-samples"),
+    ("--train-samples 5 --lr-decay-iters 5", "--lr-decay-iters", "--lr-decay-samples"),
+    ("--train-samples 5 --lr-warmup-iters 1", "--lr-warmup-iters", "--lr-warmup-samples"),
+    ("--lr-warmup-fraction 0 --lr-warmup-iters 1", "--lr-warmup-iters", "Keep one"),
+    ("--lr-warmup-fraction .1 --lr-warmup-samples 1", "--lr-warmup-samples", "Keep one"),
+    ("--save out", "--save needs --save-interval", "Add"),
+    ("--save '' --save-interval 5", "--save names no folder", "Name one"),
+    ("--finetune", "--finetune needs --load", "Add"),
+    ("--loss-scale 8", "--loss-scale needs --fp16 or --bf16", "Add"),
+    ("--fp32-residual-connection", "needs --fp16 or --bf16", "Add"),
+    ("--bf16 --fp16-lm-cross-entropy", "needs --fp16.", "Add"),
+    ("--distribute-checkpointed-activations", "needs --checkpoint-activations", "Add"),
+    ("--lr 0.1 --min-lr 0.2", "--min-lr 0.2 is above --lr 0.1", "Lower --min-lr"),
+    ("--seq-length 17", "17 is above --max-position-embeddings 16", "Lower --seq-length"),
+    ("--fp16 --initial-loss-scale 0.5", "--min-loss-scale 1.0 is above", "--initial-loss-scale"),
+    ("--tokenizer-type GPT2BPETokenizer --vocab-size 9", "--vocab-size", "NullTokenizer"),
+    ("--tokenizer-type NullTokenizer --tokenizer-model m", "--tokenizer-model", "SentencePiece"),
+    ("--split 9:1", "--split 9:1", "969,30,1"),
+    ("--split 0,0,0,1", "--split", "969,30,1"),
+    ("--split 9,-1", "'-1'", "969,30,1"),
+    ("--split 9,nan", "'nan'", "969,30,1"),
+    ("--num-attention-heads 5", "--hidden-size 48", "fit: 1, 2, 3, 4, 6, 8, 12, 16, 24, 48."),
+    (f"{TENSOR} 8", f"heads 12 is not divisible by {TENSOR} 8.", "fit: 1, 2, 3, 4, 6, 12."),
+    (f"{TENSOR} 4 --ffn-hidden-size 30", "--ffn-hidden-size 30", "fit: 1, 2, 3, 6."),
+    (f"{PIPELINE} 4 --num-layers 30", "--num-layers 30", "fit: 1, 2, 3, 5, 6, 10, 15, 30."),
+    (f"{CHUNK} 2", "only one stage", PIPELINE),
+    (f"{PIPELINE} 2 {CHUNK} 4", "--num-layers 12", "fit: 1, 2, 3, 6."),
+    (f"{TENSOR} 2", "multiple of 2 ranks, but this job has 1", "torchrun --nproc-per-node 2"),
+    (f"{TENSOR} 2 {PIPELINE} 3", f"{TENSOR} 2 x {PIPELINE} 3", "torchrun --nproc-per-node 6"),
+    ("--global-batch-size 7", "--global-batch-size 7", "fit: 6, 8."),
+    ("--global-batch-size 1", "--global-batch-size 1", "fit: 2."),
+    (RAMP, "three whole numbers", "16 16 100000"),
+    (f"{RAMP} 2 2", "three whole numbers, not '2 2'", "16 16 100000"),
+    (f"{RAMP} 2 2 1e3", "three whole numbers", "16 16 100000"),
+    (f"{RAMP} 2 0 100", "2 0 100", "above 0"),
+    (f"{RAMP} 32 2 100", "starts above", "--global-batch-size"),
+    (f"{RAMP} 2 4 100", "steps past --global-batch-size 16", "14 or 18"),
+    (f"{RAMP} 2 7 100", "a batch of 9", "multiples of 2"),
+]
+
+
+@pytest.mark.parametrize(("flags", "cause", "remedy"), MISTAKES, ids=[row[0] for row in MISTAKES])
+def test_mistake(refusal, flags, cause, remedy):
+    first, second = refusal(flags).splitlines()
+    assert cause in first
+    assert remedy in second
+
+
+def test_all_missing_flags_are_named_at_once(refusal):
+    assert refusal(base="--hidden-size 8").splitlines()[0] == (
+        "missing --num-layers, --num-attention-heads, --max-position-embeddings, "
+        "--micro-batch-size, --seq-length."
+    )
+
+
+def test_no_number_may_be_negative_or_infinite(refusal):
+    bad_values = {int: ["-1"], float: ["-1.0", "nan", "inf"]}
+    for flag in FLAGS:
+        for value in bad_values.get(flag.options.get("type"), []):
+            assert f" {value} is out of range" in refusal(f"{flag.name}={value}"), flag.name
+
+
+def test_only_these_whole_numbers_may_be_zero(parse):
+    def accepts_zero(flag):
+        try:
+            parse(f"{flag.name} 0")
+        except UsageError:
+            return False
+        return True
+
+    assert {f.dest for f in FLAGS if f.options.get("type") is int and accepts_zero(f)} == {
+        "eval_iters",
+        "local_rank",
+        "lr_warmup_iters",
+        "lr_warmup_samples",
+        "num_workers",
+    }
+
+
+@pytest.mark.parametrize("split", ["1", "90/5/5", "969, 30, 1", "0,1", "0.9,0.1", "5,3,1,1"])
+def test_splits_that_v25_takes(parse, split):
+    assert parse(f"--split '{split}'").split == split
+
+
+def test_interleaving_needs_whole_rounds_of_microbatches(parse, refusal):
+    layout = f"{PIPELINE} 2 {CHUNK} 1"
+    assert refusal(f"{layout} --global-batch-size 6", ranks=2).endswith(
+        "--global-batch-size 6 gives 3.\nThe nearest global batch sizes that fit: 4, 8."
+    )
+    assert "batch of 6 in --rampup-batch-size" in refusal(f"{layout} {RAMP} 4 2 99", ranks=2)
+    assert parse(f"{layout} {RAMP} 4 4 99", ranks=2).rampup_batch_size == ["4", "4", "99"]
+
+
+def test_a_layout_is_accepted_exactly_when_everything_divides(parse):
+    sizes = product((1, 4, 6), (1, 2, 5), (1, 2, 3), (0, 2, 4), (12, 16))
+    outcomes = set()
+    for ranks, tensor, stages, chunk, batch in sizes:
+        replicas, spare = divmod(ranks, tensor * stages)
+        fits = spare == 0 and 12 % tensor == 0 and batch % (2 * replicas) == 0
+        if chunk and fits:
+            microbatches = batch // (2 * replicas)
+            fits = stages > 1 and 12 % (stages * chunk) == 0 and microbatches % stages == 0
+        flags = f"{TENSOR} {tensor} {PIPELINE} {stages} --global-batch-size {batch}"
+        flags += f" {CHUNK} {chunk}" if chunk else ""
+        outcomes.add((fits, bool(chunk)))
+        if fits:
+            assert parse(flags, ranks).data_parallel_size == replicas
+        else:
+            with pytest.raises(UsageError):
+                parse(flags, ranks)
+    assert len(outcomes) == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--train-iters 5", "needs a learning rate"),
+        ("--lr 1", "needs a length"),
+        ("--lr 1 --train-samples 1", "--train-samples 1 is less than the first step's 2"),
+        (
+            "--lr 1 --train-iters 5 --lr-warmup-iters 5",
+            "-iters 5 does not end before --train-iters 5",
+        ),
+        ("--lr 1 --train-iters 9 --lr-warmup-iters 5 --lr-decay-iters 4", "--lr-decay-iters 4"),
+        ("--lr 1 --train-samples 9 --lr-warmup-samples 10", "before --train-samples 9"),
+    ],
+)
+def test_mistakes_that_matter_only_to_training(parse, flags, cause):
+    args = parse(flags)
+    with pytest.raises(UsageError, match=cause):
+        check_training_args(args)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--train-iters 5 --lr-warmup-iters 4",
+        "--train-iters 5 --lr-warmup-iters 50 --lr-decay-iters 100",
+        "--train-samples 2 --global-batch-size 16 --rampup-batch-size 2 2 100",
+    ],
+)
+def test_checking_a_sound_run_changes_nothing(parse, flags):
+    args = parse(f"--lr 0.1 {flags}")
+    before = dict(vars(args))
+    check_training_args(args)
+    assert vars(args) == before
