@@ -36,6 +36,7 @@ class ShardedCheckpoint(Checkpoint):
         self.folder, self.release = folder, release
         manifest = read_manifest(folder)
         self._checked_files: set[str] = set()
+        self._buffer = _new_buffer(0)
         try:
             self.metadata = manifest["metadata"]
             self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
@@ -62,6 +63,7 @@ class ShardedCheckpoint(Checkpoint):
     def close(self) -> None:
         # Files are open only during a read: there can be more of them than a process may hold.
         self._checked_files.clear()
+        self._buffer = _new_buffer(0)
 
     def _stored_boxes(self, name: str) -> Sequence[Box]:
         return [stored.box for stored in self._index[name]]
@@ -84,11 +86,16 @@ class ShardedCheckpoint(Checkpoint):
     def _read(
         self, stream: BinaryIO, shard: ShardRecord, record: BoxRecord, start: int, stop: int
     ) -> Tensor:
-        """Bytes `start` to `stop` of a box, after checking the blocks that they lie in."""
+        """Bytes `start` to `stop` of a box, after checking the blocks that they lie in.
+
+        They are valid until the next call: fresh pages for each read would cost more than the read.
+        """
         block = shard["block_size"]
         first, last = start // block, -(-stop // block)
         begin, end = first * block, min(last * block, _size(record, self._dtype(record)))
-        buffer = torch.empty(end - begin, dtype=torch.uint8, device="cpu")
+        if len(self._buffer) < end - begin:
+            self._buffer = _new_buffer(end - begin)
+        buffer = self._buffer[: end - begin]
         data = buffer.numpy().data
         stream.seek(record["start"] + begin)
         count = stream.readinto(data)  # type: ignore[attr-defined]
@@ -135,3 +142,7 @@ class ShardedCheckpoint(Checkpoint):
 
 def _size(record: BoxRecord, dtype: torch.dtype) -> int:
     return prod(record["shape"]) * dtype.itemsize
+
+
+def _new_buffer(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
