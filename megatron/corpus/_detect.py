@@ -84,15 +84,32 @@ def _find_json(head: Sequence[Line], keys: Sequence[str]) -> Line | None:
 def _is_table(lines: Sequence[str], keys: Sequence[str]) -> bool:
     if lines[0].strip('"') in keys:  # the header of a single column
         return True
-    rows = _QUOTED_FIELD.sub("field", "\n".join(lines)).split("\n")
+    # Quoted fields may hold delimiters and line breaks, which must not count.
+    text = _QUOTED_FIELD.sub(
+        lambda field: re.sub(r'[\n,;\t|"]', "", field[0]) or "_", "\n".join(lines)
+    )
     for delimiter in ",;\t|":
-        table = [row.lstrip("\t").split(delimiter) for row in rows]
-        if len(table) > 1 and len(table[0]) > 1 and any(key in table[0] for key in keys):
+        rows = [row.lstrip("\t").split(delimiter) for row in text.split("\n")]
+        if _has_header(rows, keys) or _has_columns(rows):
             return True
-        [(width, count)] = Counter(map(len, table)).most_common(1)
-        if width > 1 and count > 1 and count >= 0.7 * len(table):
-            # Prose with a steady number of commas puts spaces after them, or ends a line in one.
-            header = next(row for row in table if len(row) == width)
-            if all(field[:1].strip() for field in header[1:]):
-                return True
     return False
+
+
+def _has_header(rows: Sequence[list[str]], keys: Sequence[str]) -> bool:
+    """Whether a row near the top names a wanted key, and is as wide as the next."""
+    wanted = {key.lower() for key in keys}
+    for index, row in enumerate(rows[:10]):
+        names = [field.strip().lower() for field in row]
+        is_header = len(names) > 1 and names[-1] and all(len(name.split()) <= 2 for name in names)
+        if is_header and wanted.intersection(names):
+            return all(len(below) == len(row) for below in rows[index + 1 : index + 2])
+    return False
+
+
+def _has_columns(rows: Sequence[list[str]]) -> bool:
+    [(width, count)] = Counter(map(len, rows)).most_common(1)
+    if width < 2 or count < max(2, 0.7 * len(rows)):
+        return False
+    # Prose with a steady number of commas puts spaces after them, or ends a line in one.
+    tight = sum(len(row) == width and any(field[:1].strip() for field in row[1:]) for row in rows)
+    return tight > count / 2

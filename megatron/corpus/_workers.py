@@ -92,7 +92,7 @@ class _Worker:
 
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent ends its workers
-    with suppress(EOFError, ConnectionError):  # the parent is gone
+    with suppress(EOFError, OSError):  # the parent is gone
         function = pipe.recv()
         while True:
             task = pipe.recv()

@@ -1,7 +1,6 @@
 """Training tokenizers."""
 
 import io
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -56,8 +55,13 @@ def _learnable(passages: Sequence[str], alphabet_size: int) -> list[str]:
     for passage in passages:
         counts.update(passage)
     rare = "".join(char for char, _ in counts.most_common()[alphabet_size:])
-    cut = re.compile(f"[{re.escape(_UNLEARNABLE + rare)}]")
-    parts = [part for passage in passages for part in cut.split(passage) if part.strip("\r\n")]
+    cuts = dict.fromkeys(map(ord, _UNLEARNABLE + rare), "\0")
+    parts = [
+        part
+        for passage in passages
+        for part in passage.translate(cuts).split("\0")
+        if part.strip("\r\n")
+    ]
     if not parts:
         raise UsageError("--input has no text to learn from.\nCheck --input and --json-keys.")
     return parts

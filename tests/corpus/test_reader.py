@@ -46,6 +46,8 @@ def test_json_lines_under_any_name(read, name):
         "[1] A footnote.\n[2] Another.",
         "{{Infobox}} starts this page.",
         'A call returns\n{"ok": true}\nwhen it works.',
+        "It reads images, text, and sound.\nIt writes nothing.",
+        "Kinds\n\tof input:\nSee below.\n| text | image |\n| a | b |",
         "1 2 3\n4\n5 6",
     ],
 )
@@ -67,6 +69,9 @@ def test_prose_that_resembles_data_is_still_prose(read, content):
         ('[\n  "a"\n]', "JSON array"),
         ('id,text\n1,"a, b\nc"\n2,d', "table"),
         ('Export\nid;body\n1;"a; b"\n2;c\n3;d', "table"),
+        ("id, Text\n1, first\n2, second", "table"),
+        ('# Exported\n# Monday\n"id","text"\n1,first', "table"),
+        ("Report,,\n,,\nid,body,source\n1,first,web\n2,second,web\n3,third,web", "table"),
         ("1\tfirst one\n2\tsecond one", "table"),
         ("text\nfirst\nsecond", "table"),
     ],

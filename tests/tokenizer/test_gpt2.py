@@ -58,9 +58,11 @@ def tokenizer():
 
 
 FRAGMENTS = ["the", " window", "'s", "'LL", " ", "  ", "\n", "\xa0", "\x1c", "1952", "é", "?!"]
+# Regular expression engines differ on characters that Unicode has only just assigned.
+CHARACTERS = st.characters(exclude_categories=["Cn", "Cs"])
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=12).map("".join))
+@given(st.lists(st.sampled_from(FRAGMENTS) | CHARACTERS, max_size=12).map("".join))
 def test_ids_are_those_of_a_plain_bpe_and_restore_the_text(tokenizer, text):
     merges = [tuple(line.split()) for line in MERGES.read_text("utf-8").splitlines()[1:]]
     ids = tokenizer.tokenize(text)
