@@ -89,10 +89,10 @@ class TokenReader(ABC):
             raise IndexError(
                 f"item {item} of {self.path} has {size} tokens, not {length} from {offset} on"
             )
-        return self.read_tokens(self._index.first_token(item) + offset, length)
+        return self._read_tokens(self._index.first_token(item) + offset, length)
 
     @abstractmethod
-    def read_tokens(self, start: int, count: int) -> np.ndarray:
+    def _read_tokens(self, start: int, count: int) -> np.ndarray:
         """`count` tokens from token `start` of the `.bin` file on, across the ends of items."""
 
     @abstractmethod
@@ -147,7 +147,7 @@ class MMapIndexedDataset(TokenReader):
     def _attach(self, data: BinaryIO) -> None:
         self._tokens = np.frombuffer(map_file(data), self.dtype)
 
-    def read_tokens(self, start: int, count: int) -> np.ndarray:
+    def _read_tokens(self, start: int, count: int) -> np.ndarray:
         return self._tokens[start : start + count]
 
 
@@ -160,7 +160,7 @@ class IndexedDataset(TokenReader):
         self._descriptor = os.dup(data.fileno())
         weakref.finalize(self, os.close, self._descriptor)
 
-    def read_tokens(self, start: int, count: int) -> np.ndarray:
+    def _read_tokens(self, start: int, count: int) -> np.ndarray:
         tokens = np.empty(count, self.dtype)
         self._read_into(tokens, start)
         return tokens
@@ -200,10 +200,10 @@ class IndexedCachedDataset(IndexedDataset):
         for run, start in zip(self._runs, starts.tolist(), strict=True):
             self._read_into(run, start)
 
-    def read_tokens(self, start: int, count: int) -> np.ndarray:
+    def _read_tokens(self, start: int, count: int) -> np.ndarray:
         run = int(self._run_starts.searchsorted(start, side="right")) - 1
         if run >= 0:
             offset = start - self._run_starts.item(run)
             if offset + count <= len(self._runs[run]):
                 return self._runs[run][offset : offset + count].copy()
-        return super().read_tokens(start, count)
+        return super()._read_tokens(start, count)

@@ -1,0 +1,148 @@
+import errno
+import fcntl
+import os
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from megatron.data import _cache, blendable_dataset, gpt_dataset
+from tests.datasets.support import build, counting_documents, plain_samples, texts, write_data
+
+DOCUMENTS = counting_documents([3, 9, 4, 7] * 5)
+EXPECTED = plain_samples(DOCUMENTS, 20, 4, 1)
+
+
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "data").mkdir()
+    return write_data(tmp_path / "data" / "a", DOCUMENTS)
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The folder beside the data, with even the smallest index kept in it."""
+    monkeypatch.setattr(_cache, "_SMALLEST_CACHED", 0)
+    return tmp_path / "data" / "index-cache"
+
+
+def train_texts(*data_path, **keywords):
+    return texts(build(*data_path, split="1", **keywords)[0])
+
+
+def make_read_only(monkeypatch, *folders):
+    """By a patch, since permissions do not hold root back."""
+    touch = Path.touch
+
+    def refuse(path):
+        if path.parent in folders:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        touch(path)
+
+    monkeypatch.setattr(Path, "touch", refuse)
+
+
+def test_small_indexes_leave_no_files(tmp_path, data):
+    build("1", data, "2", data)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["a.bin", "a.idx", "data"]
+
+
+def test_a_cached_index_is_not_built_again(data, cache, monkeypatch):
+    first = train_texts("1", data, "2", data)
+    assert {path.suffix for path in cache.iterdir()} == {".npy"}
+    make_read_only(monkeypatch, cache)
+    monkeypatch.setattr(gpt_dataset, "build_sample_index", lambda *_: pytest.fail("built"))
+    monkeypatch.setattr(blendable_dataset, "blend_order", lambda *_: pytest.fail("built"))
+    assert train_texts("1", data, "2", data) == first
+
+
+def test_the_flag_and_the_keyword_choose_the_folder(tmp_path, data, flags):
+    flags.data_cache_path = str(tmp_path / "flag")
+    assert train_texts(data) == train_texts(data, cache_path=tmp_path / "keyword") == EXPECTED
+    assert len(os.listdir(tmp_path / "flag")) == len(os.listdir(tmp_path / "keyword")) == 3
+
+
+def test_no_stale_index_is_used(data, cache):
+    assert train_texts(data) == EXPECTED
+    assert train_texts(data, seed=2) == plain_samples(DOCUMENTS, 20, 4, 2)
+    assert train_texts(data, seq_length=5) == plain_samples(DOCUMENTS, 20, 5, 1)
+    assert train_texts(data, requests=(40, 0, 0)) == plain_samples(DOCUMENTS, 40, 4, 1)
+    # The two halves have the same lengths, and differ only in their document numbers.
+    _, valid, test = build(data, split="3,1,1")
+    assert texts(valid) == plain_samples(DOCUMENTS[12:16], 2, 4, 1)
+    assert texts(test) == plain_samples(DOCUMENTS[16:], 2, 4, 1)
+    write_data(data, DOCUMENTS[::-1])
+    assert train_texts(data) == plain_samples(DOCUMENTS[::-1], 20, 4, 1)
+
+
+def test_no_stale_blend_is_used(cache):
+    for weights, expected in [([3, 1], [0, 1, 0, 0]), ([1, 3], [1, 0, 1, 1])]:
+        assert list(blendable_dataset.BlendableDataset([[0, 0], [1, 1]], weights)) == expected
+
+
+def test_read_only_data_is_indexed_elsewhere(data, cache, user_cache, monkeypatch):
+    make_read_only(monkeypatch, cache)
+    assert train_texts(data) == EXPECTED
+    assert (len(os.listdir(cache)), len(os.listdir(user_cache))) == (0, 3)
+
+
+def test_an_unusable_cache_path_is_reported(data, user_cache, capsys):
+    assert train_texts(data, cache_path=f"{data}.bin/folder") == EXPECTED
+    assert "--data-cache-path" in capsys.readouterr().out
+    assert len(os.listdir(user_cache)) == 3
+
+
+def test_with_full_disks_the_index_stays_in_memory(data, cache, user_cache, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    assert train_texts(data) == EXPECTED
+    assert os.listdir(cache) == os.listdir(user_cache) == []
+
+
+@pytest.mark.parametrize("kept", [0, 20, -4])
+def test_a_cut_off_file_is_built_again(data, cache, kept):
+    train_texts(data)
+    for path in cache.iterdir():
+        whole = path.read_bytes()
+        path.write_bytes(whole[:kept])
+        assert train_texts(data) == EXPECTED
+        assert path.read_bytes() == whole
+
+
+def test_one_of_many_callers_builds(tmp_path):
+    builds = []
+
+    def slowly():
+        builds.append(1)
+        time.sleep(0.1)
+        return [np.arange(3)]
+
+    def call(_):
+        where = {"cache_path": tmp_path, "data_prefix": None}
+        index = _cache.cached_index(slowly, kind="k", names=["a"], inputs=[1], entries=3, **where)
+        return index.arrays[0].tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(call, range(4))) == [[0, 1, 2]] * 4
+    assert len(builds) == 1
+
+
+def test_a_lock_that_is_never_released_is_passed_over(data, cache, monkeypatch):
+    monkeypatch.setattr(_cache, "_LONGEST_WAIT_SECONDS", 0.01)
+    cache.mkdir()
+    descriptor = os.open(cache, os.O_RDONLY)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    assert train_texts(data) == EXPECTED
+    os.close(descriptor)
+
+
+def test_cached_indexes_pickle_as_their_paths(data, cache):
+    blend = build("1", data, "2", data, requests=(20_000, 0, 0))[0]
+    pickled = pickle.dumps(blend)
+    assert len(pickled) < 10_000
+    assert pickle.loads(pickled)[19_999]["text"].tolist() == blend[19_999]["text"].tolist()
