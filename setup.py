@@ -10,7 +10,15 @@ INFO = runpy.run_path(str(HERE / "megatron" / "package_info.py"))
 
 EXTRAS = {
     "transformers": ["transformers>=5"],
-    "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-timeout", "ruff", "types-tqdm"],
+    "dev": [
+        "hypothesis",
+        "import-linter",
+        "mypy",
+        "pytest",
+        "pytest-timeout",
+        "ruff",
+        "types-tqdm",
+    ],
 }
 
 setup(
@@ -30,7 +38,7 @@ setup(
         "safetensors>=0.4",
         "sentencepiece>=0.2",
         "tensorboard",
-        "tiktoken>=0.7",
+        "tiktoken>=0.14",
         "torch>=2.11",
         "tqdm",
     ],

@@ -22,7 +22,8 @@ _NATIVE_FEATURES = {
 
 @cache
 def capabilities() -> dict[str, Any]:
-    return dict(torch.cpu.get_capabilities())
+    """PyTorch's table of this CPU's features. Empty, so no tuned route is taken, if it has none."""
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 
 @cache

@@ -11,4 +11,4 @@ def global_args() -> Namespace | None:
     """The arguments of this run, or None if Megatron has not been initialized."""
     from megatron import global_vars
 
-    return global_vars.get_args() if global_vars.is_initialized() else None
+    return global_vars.get_own_args() if global_vars.is_initialized() else None

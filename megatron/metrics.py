@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,19 @@ class MetricsFile:
         except OSError as error:
             raise UsageError(f"cannot write --metrics-file {path}: {error.strerror}.") from None
 
-    def write(self, kind: str, record: dict[str, Any]) -> None:
-        """JSON has no NaN or infinity, so those are written as null."""
+    def write(self, kind: str, fields: Mapping[str, Any], logged: Mapping[str, float]) -> None:
+        """Append the fixed fields, then what the job logged under other names than theirs.
+
+        JSON has no NaN or infinity, so those are written as null.
+        """
+        record = {"kind": kind, **fields}
+        record |= {name: value for name, value in logged.items() if name not in record}
         finite = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in record.items()
         }
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"kind": kind, **finite}) + "\n")
+            file.write(json.dumps(finite) + "\n")
 
     def _last_byte(self) -> bytes:
         with self.path.open("rb") as file:

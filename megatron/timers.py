@@ -1,7 +1,8 @@
 """Named timers. On a GPU they time the device's work, and only reading one waits for it."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from megatron.console import print_rank_last
@@ -71,6 +72,20 @@ class Timers:
         if name not in self.timers:
             self.timers[name] = Timer(name)
         return self.timers[name]
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Pause all timers. Inside the block, their names stand for new ones."""
+        outer, self.timers = self.timers, {}
+        running = [timer for timer in outer.values() if timer._started is not None]
+        for timer in running:
+            timer.stop()
+        try:
+            yield
+        finally:
+            self.timers = outer
+            for timer in running:
+                timer.start()
 
     def log(self, names: Iterable[str], normalizer: float = 1.0, reset: bool = True) -> None:
         """Print milliseconds, divided by `normalizer`, on the last rank."""

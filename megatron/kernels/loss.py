@@ -144,7 +144,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad_x[rows] = matmul(logits, weight)
             if total is not None:
                 add_matmul_(total, logits.t(), x[rows])
-        return grad_x, None if total is buffer else total.to(weight.dtype), None, None
+        grad_weight = total.to(weight.dtype) if buffer is None and total is not None else None
+        return grad_x, grad_weight, None, None
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, target: Tensor, shard: VocabShard) -> Tensor:

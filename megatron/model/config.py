@@ -46,7 +46,7 @@ class TransformerConfig:
             raise UsageError(
                 "the model needs a vocabulary, and no tokenizer was given.\n"
                 "Give --vocab-file and --merge-file for GPT2BPETokenizer, or another "
-                "--tokenizer-type: NullTokenizer with --vocab-size N suits data that is ids already."
+                "--tokenizer-type: NullTokenizer with --vocab-size N suits data that is ids."
             )
         return cls(
             num_layers=args.num_layers,
@@ -55,7 +55,9 @@ class TransformerConfig:
             ffn_hidden_size=args.ffn_hidden_size,
             kv_channels=args.kv_channels,
             max_position_embeddings=args.max_position_embeddings,
-            vocab_size=min(args.trained_vocab_size or args.padded_vocab_size, args.padded_vocab_size),
+            vocab_size=min(
+                args.trained_vocab_size or args.padded_vocab_size, args.padded_vocab_size
+            ),
             padded_vocab_size=args.padded_vocab_size,
             activation=activation_name(args),
             layernorm_epsilon=args.layernorm_epsilon,
@@ -66,7 +68,9 @@ class TransformerConfig:
             seed=args.seed,
             params_dtype=args.params_dtype,
             fp32_residual_connection=args.fp32_residual_connection,
-            checkpoint_num_layers=args.checkpoint_num_layers if args.checkpoint_activations else None,
+            checkpoint_num_layers=args.checkpoint_num_layers
+            if args.checkpoint_activations
+            else None,
             distribute_checkpointed_activations=args.distribute_checkpointed_activations,
         )
 

@@ -57,7 +57,9 @@ class MegatronModule(nn.Module):
         initialize_weights(self.word_embeddings, config.seed, name)
 
 
-def word_embedding(config: TransformerConfig, init_method: InitMethod) -> mpu.VocabParallelEmbedding:
+def word_embedding(
+    config: TransformerConfig, init_method: InitMethod
+) -> mpu.VocabParallelEmbedding:
     return mpu.VocabParallelEmbedding(
         config.padded_vocab_size,
         config.hidden_size,
@@ -109,7 +111,9 @@ class Float16Module(ModuleWrapper):
         if mpu.is_pipeline_first_stage():
             inputs, keywords = _cast((inputs, keywords), torch.float32, self.dtype)
         outputs = self.module(*inputs, **keywords)
-        return _cast(outputs, self.dtype, torch.float32) if mpu.is_pipeline_last_stage() else outputs
+        return (
+            _cast(outputs, self.dtype, torch.float32) if mpu.is_pipeline_last_stage() else outputs
+        )
 
 
 def _cast(values: Any, old: torch.dtype, new: torch.dtype) -> Any:

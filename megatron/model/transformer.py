@@ -146,7 +146,9 @@ class ParallelTransformer(nn.Module):
             return self.final_layernorm(_run(layers, mask, x))
         for start in range(0, len(layers), together):
             segment = partial(_run, layers[start : start + together], mask)
-            x = mpu.checkpoint(segment, x, distribute=self.config.distribute_checkpointed_activations)
+            x = mpu.checkpoint(
+                segment, x, distribute=self.config.distribute_checkpointed_activations
+            )
         return self.final_layernorm(x)
 
     def forward_with_cache(

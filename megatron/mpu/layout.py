@@ -22,15 +22,15 @@ class Layout:
     def of_world(cls, world_size: int, tensor: int, pipeline: int) -> "Layout":
         if min(tensor, pipeline) < 1 or world_size % (tensor * pipeline):
             raise UsageError(
-                f"tensor size {tensor} × pipeline size {pipeline} does not divide "
+                f"tensor size {tensor} x pipeline size {pipeline} does not divide "
                 f"the job's {world_size} ranks."
             )
         return cls(tensor, pipeline, world_size // (tensor * pipeline))
 
     def groups(self) -> dict[str, list[list[int]]]:
         """Every group of each kind, as global ranks."""
-        grid = np.arange(self.pipeline * self.data * self.tensor)
-        grid = grid.reshape(self.pipeline, self.data, self.tensor)
+        shape = self.pipeline, self.data, self.tensor
+        grid = np.arange(np.prod(shape)).reshape(shape)
         pipelines = grid.reshape(self.pipeline, -1).T.tolist()
         return {
             "tensor": grid.reshape(-1, self.tensor).tolist(),

@@ -6,6 +6,7 @@ from torch import nn
 
 from megatron.optimizer.config import OptimizerConfig
 from megatron.optimizer.optimizer import MegatronOptimizer
+from megatron.optimizer.rules import Groups
 
 __all__ = ["MegatronOptimizer", "OptimizerConfig", "get_megatron_optimizer"]
 
@@ -25,5 +26,5 @@ def get_megatron_optimizer(
         exempt = own_name == "bias" or isinstance(chunks.get_submodule(owner), nn.LayerNorm)
         if parameter.requires_grad:
             (undecayed if exempt else decayed).append(parameter)
-    groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    groups: Groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
     return MegatronOptimizer(groups, config or OptimizerConfig.from_args())

@@ -12,35 +12,37 @@ from megatron.placement import Placement
 Placed = Iterable[tuple[Placement, Tensor]]
 
 
-def global_norm(tensors: Placed) -> float:
-    """The L2 norm. It is not finite on any rank if some rank's tensors are not, copies included."""
-    views, counted = _views(tensors)
-    if not views:
-        return _sum_over_ranks(torch.zeros(1)) ** 0.5
-    squares = kernels.squared_norms(views)
-    # A copy is multiplied by zero rather than left out, because 0 × inf is NaN.
-    return _sum_over_ranks(squares * squares.new_tensor(counted)) ** 0.5
+def global_norm(tensors: Placed, across_replicas: bool = True) -> float:
+    """The L2 norm. It is not finite on any rank if some rank's tensors are not, copies included.
+
+    Without `across_replicas`, only the ranks of this replica take part.
+    """
+    views, counted = _views(tensors, across_replicas)
+    squares = kernels.squared_norms(views) if views else torch.zeros(0)
+    # A copy is multiplied by zero rather than left out, because 0 * inf is NaN.
+    return _sum_over_ranks(squares * squares.new_tensor(counted), across_replicas) ** 0.5
 
 
 def count_zeros(tensors: Placed) -> int:
-    views, counted = _views(tensors)
+    views, counted = _views(tensors, across_replicas=False)
     counts = [v.numel() - v.count_nonzero() for v, own in zip(views, counted, strict=True) if own]
-    return round(_sum_over_ranks(torch.stack(counts) if counts else torch.zeros(1)))
+    terms = torch.stack(counts) if counts else torch.zeros(0)
+    return round(_sum_over_ranks(terms, across_replicas=False))
 
 
-def _views(tensors: Placed) -> tuple[list[Tensor], list[bool]]:
+def _views(tensors: Placed, across_replicas: bool) -> tuple[list[Tensor], list[bool]]:
     """This rank's boxes, and whether it is the rank that counts each."""
-    first_replica = mpu.get_data_parallel_rank() == 0
+    replica_counts = not across_replicas or mpu.get_data_parallel_rank() == 0
     views, counted = [], []
     for placement, tensor in tensors:
         for _, view in placement.views(tensor.detach()):
             views.append(view)
-            counted.append(first_replica and not placement.is_copy)
+            counted.append(replica_counts and not placement.is_copy)
     return views, counted
 
 
-def _sum_over_ranks(terms: Tensor) -> float:
+def _sum_over_ranks(terms: Tensor, across_replicas: bool) -> float:
     total = terms.double().sum().to(device.current())
     if dist.is_initialized():
-        dist.all_reduce(total)
+        dist.all_reduce(total, group=None if across_replicas else mpu.get_model_parallel_group())
     return total.item()

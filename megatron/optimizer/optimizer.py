@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from megatron import device
 from megatron.distributed import GradientBuffer, main_gradient
-from megatron.mpu.placements import placement_of
+from megatron.mpu.placements import copy_tensor_model_parallel_attributes, placement_of
 from megatron.optimizer.config import OptimizerConfig
 from megatron.optimizer.grad_scaler import ConstantGradScaler, DynamicGradScaler, GradScaler
 from megatron.optimizer.norms import count_zeros, global_norm
@@ -163,6 +163,7 @@ def _with_master(parameter: nn.Parameter) -> _Weight:
     # The fused update walks a weight and its gradient in memory order, and gradients are dense.
     parameter.data = parameter.data.contiguous()
     master = parameter if parameter.dtype == torch.float32 else parameter.detach().float()
+    copy_tensor_model_parallel_attributes(master, parameter)
     return _Weight(parameter, master, placement_of(parameter))
 
 

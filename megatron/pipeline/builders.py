@@ -37,5 +37,5 @@ def interleaved(rank: int, ranks: int, microbatches: int, chunks: int) -> list[C
 
 
 def _alternate(forwards: list[Forward], backwards: list[Backward], warmup: int) -> list[Compute]:
-    steady = list(zip(forwards[warmup:], backwards, strict=False))
+    steady: list[tuple[Compute, ...]] = list(zip(forwards[warmup:], backwards, strict=False))
     return [*forwards[:warmup], *chain.from_iterable(steady), *backwards[len(steady) :]]

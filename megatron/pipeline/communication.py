@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from megatron.pipeline.actions import Action, Compute, Exchange, Forward, Transfer, transfer_from
 from megatron.pipeline.builders import Builder
-from megatron.pipeline.simulator import simulate
+from megatron.pipeline.simulator import Span, simulate
 
 
 @lru_cache(maxsize=4)
@@ -26,13 +26,22 @@ def build_programs(
 
 
 def add_communication(schedule: Sequence[Sequence[Compute]], chunks: int) -> list[list[Action]]:
+    """Order the transfers by whichever of two clocks leaves the smaller bubble.
+
+    1F1B suits a clock on which each action starts as soon as it can. Interleaving, with its longer
+    warm-up, suits one on which all ranks go forward together and then backward together.
+    """
+    timelines = (simulate(schedule, chunks, in_step=in_step).spans for in_step in (False, True))
+    candidates = (_with_transfers(timeline, chunks) for timeline in timelines)
+    return min(candidates, key=lambda programs: simulate(programs, chunks).bubble)
+
+
+def _with_transfers(timeline: list[list[Span]], chunks: int) -> list[list[Action]]:
     """Both ends start a transfer at their first pause after its tensor has been made."""
-    ranks = len(schedule)
-    timeline = simulate(schedule, chunks).spans
-    transfers: list[dict[float, list[Transfer]]] = [defaultdict(list) for _ in schedule]
+    transfers: list[dict[float, list[Transfer]]] = [defaultdict(list) for _ in timeline]
     for rank, spans in enumerate(timeline):
         for span in spans:
-            if (transfer := transfer_from(rank, span.action, ranks, chunks)) is not None:
+            if (transfer := transfer_from(rank, span.action, len(timeline), chunks)) is not None:
                 transfers[transfer.source][span.end].append(transfer)
                 transfers[transfer.destination][span.end].append(transfer)
 

@@ -48,15 +48,20 @@ class Simulation:
 
 
 def simulate(
-    programs: Sequence[Sequence[Action]], chunks: int, forward: float = 1, backward: float = 2
+    programs: Sequence[Sequence[Action]],
+    chunks: int,
+    forward: float = 1,
+    backward: float = 2,
+    in_step: bool = False,
 ) -> Simulation:
     """Run each rank's list, where a chunk's passes take the given times and transfers none.
 
     A list of computation alone waits only for its inputs. An exchange blocks until the peers have
     started theirs, and is matched by order as NCCL does it. That is stricter than any backend, so
-    lists that finish here cannot deadlock.
+    lists that finish here cannot deadlock. With `in_step`, time is cut into rounds of one forward
+    and one backward pass, and each pass waits for its part of a round.
     """
-    run = _Run(len(programs), chunks, {Forward: forward, Backward: backward})
+    run = _Run(len(programs), chunks, {Forward: forward, Backward: backward}, in_step)
     places = [0] * len(programs)
     progress = None
     while progress != (progress := (sum(places), run.postings)):
@@ -74,8 +79,8 @@ def simulate(
 
 
 class _Run:
-    def __init__(self, ranks: int, chunks: int, costs: dict[type, float]) -> None:
-        self.ranks, self.chunks, self.costs = ranks, chunks, costs
+    def __init__(self, ranks: int, chunks: int, costs: dict[type, float], in_step: bool) -> None:
+        self.ranks, self.chunks, self.costs, self.in_step = ranks, chunks, costs, in_step
         self.clocks = [0.0] * ranks
         self.spans: list[list[Span]] = [[] for _ in range(ranks)]
         self.ends: dict[tuple[int, Compute], float] = {}
@@ -92,6 +97,9 @@ class _Run:
         if any(need not in self.ends for need in needs):
             return False
         start = max([self.clocks[rank], *(self.ends[need] for need in needs)])
+        if self.in_step:
+            phase = 0 if isinstance(action, Forward) else self.costs[Forward]
+            start += (phase - start) % sum(self.costs.values())
         self.clocks[rank] = self.ends[rank, action] = start + self.costs[type(action)]
         self.spans[rank].append(Span(action, start, self.clocks[rank]))
         return True

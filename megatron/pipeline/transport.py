@@ -36,7 +36,9 @@ class _Header:
         if tensor is None:
             return cls(None)
         if not isinstance(tensor, Tensor) or tensor.dim() > MAX_AXES or tensor.dtype not in _DTYPES:
-            found = f"{tensor.dtype} {list(tensor.shape)}" if torch.is_tensor(tensor) else type(tensor)
+            found = (
+                f"{tensor.dtype} {list(tensor.shape)}" if torch.is_tensor(tensor) else type(tensor)
+            )
             raise UsageError(
                 f"a pipeline stage returned {found}, which cannot be sent to the next.\n"
                 f"A stage must return one real tensor of at most {MAX_AXES} axes."

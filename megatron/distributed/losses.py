@@ -1,0 +1,69 @@
+"""Means of a job's losses over microbatches and replicas, with the weights that it gave them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatron import device, mpu
+from megatron.distributed.gradient_buffer import main_gradient
+
+
+class Logged(dict[str, Any]):
+    """The values that one microbatch logged, and how much that microbatch counts."""
+
+    def __init__(self, values: Mapping[str, Any], weight: Tensor | float = 1.0) -> None:
+        super().__init__({k: v.detach() if torch.is_tensor(v) else v for k, v in values.items()})
+        self.weight = weight
+
+
+def average_logged(microbatches: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """Σ weight·value / Σ weight for each name, or 0 if nothing has weight. Last stages call this.
+
+    Values that a script has averaged over the replicas itself are left as they are by that.
+    """
+    names = list(dict.fromkeys(name for logged in microbatches for name in logged))
+    if not names:
+        return {}
+    weights = _vector([getattr(logged, "weight", 1.0) for logged in microbatches])
+    sums = []
+    for name in names:
+        counts = weights * _vector([name in logged for logged in microbatches])
+        values = _vector([logged.get(name, 0.0) for logged in microbatches])
+        sums += [torch.where(counts != 0, counts * values, 0).sum(), counts.sum()]
+    totals = torch.stack(sums).view(-1, 2)
+    if mpu.get_data_parallel_world_size() > 1:
+        dist.all_reduce(totals, group=mpu.get_data_parallel_group())
+    means = torch.where(totals[:, 1] != 0, totals[:, 0] / totals[:, 1], 0).float()
+    return dict(zip(names, means, strict=True))
+
+
+@torch.no_grad()
+def normalize_gradients(chunks: Sequence[nn.Module], microbatches: Sequence[Logged]) -> None:
+    """Turn the gradient of mean(weight·loss) into that of Σ weight·loss / Σ weight.
+
+    Only the last stages know the weights, and only now, so all ranks call this together.
+    """
+    weights = _vector([logged.weight for logged in microbatches])
+    totals = torch.stack([weights.sum(), weights.new_tensor(len(weights))])
+    if dist.is_initialized():
+        dist.all_reduce(totals)
+    weight, count = totals.tolist()
+    if weight == count:
+        return
+    for parameter in nn.ModuleList(chunks).parameters():
+        gradient = main_gradient(parameter) if hasattr(parameter, "main_grad") else parameter.grad
+        if gradient is not None and weight:
+            gradient.mul_(count / weight)
+        elif gradient is not None:
+            gradient.zero_()
+
+
+def _vector(values: Sequence[Any]) -> Tensor:
+    where = device.current()
+    if not any(map(torch.is_tensor, values)):
+        return torch.tensor(values, dtype=torch.float64, device=where)
+    scalars = [torch.as_tensor(value, dtype=torch.float64, device=where) for value in values]
+    return torch.stack([scalar.reshape(()) for scalar in scalars])

@@ -1,0 +1,160 @@
+"""The objects of which a process has one: arguments, tokenizer, timers, log writers."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.arguments import own_args, parse_args
+from megatron.arguments.parser import ExtraArgsProvider
+from megatron.console import is_last_rank
+from megatron.errors import UsageError
+from megatron.metrics import MetricsFile
+from megatron.microbatches import NumMicroBatchesCalculator, build_num_microbatches_calculator
+from megatron.timers import Timers
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+__all__ = [
+    "Timers",
+    "destroy_global_variables",
+    "get_adlr_autoresume",
+    "get_args",
+    "get_current_global_batch_size",
+    "get_num_microbatches",
+    "get_tensorboard_writer",
+    "get_timers",
+    "get_tokenizer",
+    "set_global_variables",
+    "update_num_microbatches",
+]
+
+
+@dataclass
+class _Globals:
+    args: Namespace
+    calculator: NumMicroBatchesCalculator
+    tokenizer: Tokenizer | None
+    timers: Timers
+    tensorboard_writer: Any = None
+    metrics_file: MetricsFile | None = None
+
+
+_globals: _Globals | None = None
+
+
+def set_global_variables(
+    extra_args_provider: ExtraArgsProvider | None = None,
+    args_defaults: Mapping[str, Any] = {},
+    ignore_unknown_args: bool = False,
+    *,
+    open_logs: bool = True,
+) -> None:
+    """Parse the command line, and build what follows from it without other ranks."""
+    global _globals
+    assert _globals is None, "Megatron is initialized already"
+    args = parse_args(extra_args_provider, args_defaults, ignore_unknown_args)
+    ours = own_args(args)
+    tokenizer = build_tokenizer(ours) if ours.vocab_file or _tokenizer_is_named(ours) else None
+    if tokenizer is not None and ours.mask_padded_vocab:
+        args.trained_vocab_size = tokenizer.vocab_size
+    _globals = _Globals(args, build_num_microbatches_calculator(args), tokenizer, Timers())
+    if open_logs:
+        open_log_writers()
+
+
+def open_log_writers() -> None:
+    """On the last rank, open the TensorBoard writer and the metrics file that the flags name."""
+    state, args = _get("args"), get_own_args()
+    if is_last_rank() and args.tensorboard_dir:
+        state.tensorboard_writer = _tensorboard_writer(args)
+    if is_last_rank() and args.metrics_file:
+        state.metrics_file = MetricsFile(args.metrics_file)
+
+
+def _tokenizer_is_named(args: Namespace) -> bool:
+    """Scripts default to one of v2.5's types, and v2.5 built it only when given its vocabulary."""
+    v25_types = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
+    return args.tokenizer_type not in (None, *v25_types)
+
+
+def _tensorboard_writer(args: Namespace) -> Any:
+    from torch.utils.tensorboard import SummaryWriter  # slow to import, and often not needed
+
+    try:
+        return SummaryWriter(args.tensorboard_dir, max_queue=args.tensorboard_queue_size)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to --tensorboard-dir {args.tensorboard_dir}: {error.strerror}."
+        ) from None
+
+
+def destroy_global_variables() -> None:
+    """Close the logs and forget everything, so that this process can be initialized again."""
+    global _globals
+    if _globals is not None and _globals.tensorboard_writer is not None:
+        _globals.tensorboard_writer.close()
+    _globals = None
+
+
+def is_initialized() -> bool:
+    return _globals is not None
+
+
+def _get(what: str) -> _Globals:
+    assert _globals is not None, f"{what} is not initialized: call initialize_megatron() first"
+    return _globals
+
+
+def get_args() -> Namespace:
+    return _get("args").args
+
+
+def get_own_args() -> Namespace:
+    """The arguments as Megatron reads them, where a script has taken the name of a newer flag."""
+    return own_args(get_args())
+
+
+def get_tokenizer() -> Any:
+    tokenizer = _get("the tokenizer").tokenizer
+    if tokenizer is None:
+        raise UsageError(
+            "the tokenizer is not initialized, because no flag names one.\n"
+            "Give --vocab-file and --merge-file, or another --tokenizer-type."
+        )
+    return tokenizer
+
+
+def get_tokenizer_size() -> int | None:
+    """The number of ids that the tokenizer has, or None if this run has no tokenizer."""
+    tokenizer = _get("the tokenizer").tokenizer
+    return None if tokenizer is None else tokenizer.vocab_size
+
+
+def get_timers() -> Timers:
+    return _get("timers").timers
+
+
+def get_tensorboard_writer() -> Any:
+    """The writer on the last rank, given `--tensorboard-dir`. Otherwise None."""
+    return _globals and _globals.tensorboard_writer
+
+
+def get_metrics_file() -> MetricsFile | None:
+    """The file on the last rank, given `--metrics-file`. Otherwise None."""
+    return _get("the metrics file").metrics_file
+
+
+def get_adlr_autoresume() -> None:
+    """None, as in v2.5 without `--adlr-autoresume`, a flag that is refused here."""
+
+
+def get_num_microbatches() -> int:
+    return _get("the microbatch calculator").calculator.get()
+
+
+def get_current_global_batch_size() -> int:
+    return _get("the microbatch calculator").calculator.get_current_global_batch_size()
+
+
+def update_num_microbatches(consumed_samples: int, consistency_check: bool = True) -> None:
+    _get("the microbatch calculator").calculator.update(consumed_samples, consistency_check)

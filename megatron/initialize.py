@@ -1,0 +1,123 @@
+"""Start-up: the globals, the device, the process groups and the seeds."""
+
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron import cpu, device, faults, mpu
+from megatron.arguments import print_arguments
+from megatron.arguments.parser import ExtraArgsProvider
+from megatron.checkpointing.vocabulary import keep_saved_rows
+from megatron.console import print_rank_0
+from megatron.distributed.rendezvous import connect
+from megatron.errors import UsageError
+from megatron.global_vars import (
+    get_args,
+    get_own_args,
+    get_tensorboard_writer,
+    open_log_writers,
+    set_global_variables,
+)
+from megatron.launch import Launch, current_launch
+from megatron.mpu.random import seed_host_generators
+
+__all__ = ["initialize_megatron", "write_args_to_tensorboard"]
+
+
+def initialize_megatron(
+    extra_args_provider: ExtraArgsProvider | None = None,
+    args_defaults: Mapping[str, Any] = {},
+    ignore_unknown_args: bool = False,
+    allow_no_cuda: bool = False,
+) -> Callable[[], None] | None:
+    """Set this process up from its command line. The CPU always works, whatever `allow_no_cuda`.
+
+    With `--lazy-mpu-init`, a model can be built before the ranks connect, and the function that is
+    returned connects them.
+    """
+    faults.report_errors_briefly()
+    set_global_variables(extra_args_provider, args_defaults, ignore_unknown_args, open_logs=False)
+    args = get_own_args()
+    keep_saved_rows(args)
+    if not args.lazy_mpu_init:
+        _finish(args)
+        return None
+    mpu.set_tensor_model_parallel_world_size(args.tensor_model_parallel_size)
+    mpu.set_tensor_model_parallel_rank(args.rank % args.tensor_model_parallel_size)
+    stage_size = args.world_size // args.pipeline_model_parallel_size
+    mpu.set_pipeline_model_parallel_world_size(args.pipeline_model_parallel_size)
+    mpu.set_pipeline_model_parallel_rank(args.rank // stage_size)
+    seed_host_generators(args.seed)
+    return lambda: _finish(args)
+
+
+def _finish(args: Namespace) -> None:
+    launch = current_launch()
+    if args.local_rank is None:
+        args.local_rank = launch.local_rank
+    if not dist.is_initialized():
+        backend = _backend(args, launch)
+        device.select(args.local_rank)
+        store = connect(launch, backend)
+        faults.report_errors_briefly()  # PyTorch has just put a hook of its own in front
+        if args.world_size > 1:
+            faults.watch_other_ranks(store)
+    open_log_writers()  # on one rank only, so not before it could tell the others of a failure
+    if mpu.is_unitialized():
+        mpu.initialize_model_parallel(
+            args.tensor_model_parallel_size,
+            args.pipeline_model_parallel_size,
+            args.virtual_pipeline_model_parallel_size,
+        )
+    # NCCL wants all of a group's ranks in its first operation, and sends involve only two.
+    dist.all_reduce(
+        torch.zeros(1, device=device.current()), group=mpu.get_pipeline_model_parallel_group()
+    )
+
+    print_arguments(get_args())
+    _prepare_device(args, launch)
+    mpu.model_parallel_cuda_manual_seed(args.seed)
+    # As in v2.5, the stages of a user's own model do not all start from the same weights.
+    stage_seed = args.seed + 100 * mpu.get_pipeline_model_parallel_rank()
+    seed_host_generators(stage_seed)
+    device.generator().manual_seed(stage_seed)
+
+
+def _backend(args: Namespace, launch: Launch) -> str:
+    if args.distributed_backend == "nccl" and not device.is_accelerator():
+        print_rank_0("note: there is no GPU, so --distributed-backend nccl uses gloo.")
+        return "gloo"
+    gpus = device.accelerator_count()
+    # A launcher may show each rank only its own GPU, so one visible GPU proves nothing.
+    if args.distributed_backend == "nccl" and 1 < gpus < launch.local_world_size:
+        raise UsageError(
+            f"this host has {launch.local_world_size} ranks for {gpus} GPUs, and NCCL needs a GPU "
+            "for each.\nStart fewer ranks, or let them share with --distributed-backend gloo."
+        )
+    return args.distributed_backend
+
+
+def _prepare_device(args: Namespace, launch: Launch) -> None:
+    where = device.name()
+    if not device.is_accelerator():
+        cpu.keep_freed_pages()
+        where += f", {cpu.share_cores(launch.local_world_size)} thread(s) a rank"
+        if not cpu.is_native(args.params_dtype):
+            flag = "--fp16" if args.fp16 else "--bf16"
+            print_rank_0(
+                f"warning: this CPU has no native {flag[2:]}, so {flag} is slower than fp32."
+            )
+    print_rank_0(
+        f"> {args.world_size} rank(s) on {where}: tensor {args.tensor_model_parallel_size} x "
+        f"pipeline {args.pipeline_model_parallel_size} x data {args.data_parallel_size}"
+    )
+
+
+def write_args_to_tensorboard() -> None:
+    args, writer = get_args(), get_tensorboard_writer()
+    if writer is not None:
+        for name, value in vars(args).items():
+            writer.add_text(name, str(value), global_step=getattr(args, "iteration", 0))

@@ -1,0 +1,224 @@
+"""One step's forward and backward passes, on any layout.
+
+This joins a job's `forward_step_func` to the pipeline executor. The three `forward_backward_...`
+functions differ only in the schedule that they hand it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron import mpu
+from megatron.distributed.losses import Logged, normalize_gradients
+from megatron.errors import UsageError
+from megatron.global_vars import get_args, get_num_microbatches, get_own_args, get_timers
+from megatron.mpu import groups, random
+from megatron.pipeline.actions import Backward, Forward
+from megatron.pipeline.builders import Builder, interleaved, one_f_one_b
+from megatron.pipeline.communication import build_programs
+from megatron.pipeline.executor import Executor
+from megatron.timers import Timers
+from megatron.utils import ALL_WRAPPERS, unwrap_model
+
+__all__ = [
+    "backward_step",
+    "dummy_handler",
+    "forward_backward_no_pipelining",
+    "forward_backward_pipelining_with_interleaving",
+    "forward_backward_pipelining_without_interleaving",
+    "forward_step",
+    "forward_step_wrapper",
+    "get_forward_backward_func",
+]
+
+ForwardStepFunc = Callable[[Any, Any], Any]
+
+
+def get_forward_backward_func() -> Callable[..., list[Any]]:
+    if mpu.get_pipeline_model_parallel_world_size() == 1:
+        return forward_backward_no_pipelining
+    if get_args().virtual_pipeline_model_parallel_size is None:
+        return forward_backward_pipelining_without_interleaving
+    return forward_backward_pipelining_with_interleaving
+
+
+def _schedule(builder: Builder, name: str, doc: str) -> Callable[..., list[Any]]:
+    def forward_backward(
+        forward_step_func: ForwardStepFunc,
+        data_iterator: Any,
+        model: Sequence[nn.Module] | nn.Module,
+        optimizer: Any,
+        timers: Timers | None,
+        forward_only: bool,
+        test_only: bool = False,
+    ) -> list[Any]:
+        chunks = [model] if isinstance(model, nn.Module) else list(model)
+        iterators = (
+            data_iterator if isinstance(data_iterator, list) else [data_iterator] * len(chunks)
+        )
+        stages = _Stages(forward_step_func, iterators, chunks, optimizer, test_only)
+        return _run(builder, stages, timers or Timers(), forward_only or test_only)
+
+    forward_backward.__name__ = forward_backward.__qualname__ = name
+    forward_backward.__doc__ = f"""{doc}
+
+    The last stage returns one logged dict for each microbatch, or with `test_only` the model's raw
+    outputs. Other stages return an empty list. Gradients are not yet averaged over replicas.
+    """
+    return forward_backward
+
+
+forward_backward_no_pipelining = _schedule(
+    one_f_one_b, "forward_backward_no_pipelining", "Each microbatch forward, then backward."
+)
+forward_backward_pipelining_without_interleaving = _schedule(
+    one_f_one_b, "forward_backward_pipelining_without_interleaving", "The 1F1B schedule."
+)
+forward_backward_pipelining_with_interleaving = _schedule(
+    interleaved,
+    "forward_backward_pipelining_with_interleaving",
+    "Interleaved 1F1B. `model` and `data_iterator` are lists, with an entry for each chunk.",
+)
+
+
+@dataclass
+class _Stages:
+    """This rank's chunks, as the executor drives them."""
+
+    forward_step_func: ForwardStepFunc
+    iterators: Sequence[Any]
+    chunks: Sequence[nn.Module]
+    optimizer: Any
+    test_only: bool
+    results: list[Any] = field(default_factory=list)
+
+    def forward(self, action: Forward, input_tensor: Tensor | None) -> Any:
+        groups.select_chunk(action.chunk)
+        turn = action.microbatch * mpu.get_data_parallel_world_size() + mpu.get_data_parallel_rank()
+        random.begin_microbatch(offset=turn * get_args().micro_batch_size)
+        iterator, chunk = self.iterators[action.chunk], self.chunks[action.chunk]
+        return forward_step_wrapper(
+            self.forward_step_func, iterator, chunk, input_tensor, self.results, self.test_only
+        )
+
+    def backward(
+        self, action: Backward, input_tensor: Tensor | None, output: Tensor, grad: Tensor | None
+    ) -> Tensor | None:
+        groups.select_chunk(action.chunk)
+        if grad is None and not mpu.is_pipeline_last_stage():
+            return None  # the next stage made no use of this output
+        return backward_step(self.optimizer, input_tensor, output, grad)
+
+
+def _run(builder: Builder, stages: _Stages, timers: Timers, forward_only: bool) -> list[Any]:
+    args, chunks = get_args(), len(stages.chunks)
+    ranks = mpu.get_pipeline_model_parallel_world_size()
+    programs = build_programs(builder, ranks, get_num_microbatches(), chunks, forward_only)
+    if forward_only:
+        random.begin_step("evaluate", args.consumed_valid_samples)
+    else:
+        random.begin_step("train", args.consumed_train_samples)
+    executor = Executor(
+        stages, chunks, forward_only, args.scatter_gather_tensors_in_pipeline, timers
+    )
+    with torch.set_grad_enabled(not forward_only):
+        executor.run(programs[mpu.get_pipeline_model_parallel_rank()])
+    if not forward_only:
+        normalize_gradients(stages.chunks, stages.results)
+    return stages.results
+
+
+def forward_step(
+    forward_step_func: ForwardStepFunc,
+    data_iterator: Any,
+    model: nn.Module,
+    input_tensor: Tensor | None,
+    losses_reduced: list[Any],
+) -> Any:
+    """One microbatch through one chunk. Returns the output for the next stage.
+
+    The last stage instead returns its share of the step's loss, and appends what the job logged to
+    `losses_reduced`.
+    """
+    return forward_step_wrapper(
+        forward_step_func, data_iterator, model, input_tensor, losses_reduced, test_only=False
+    )
+
+
+def forward_step_wrapper(
+    forward_step_func: ForwardStepFunc,
+    data_iterator: Any,
+    model: nn.Module,
+    input_tensor: Tensor | None,
+    losses_reduced: list[Any],
+    test_only: bool,
+) -> Any:
+    """`forward_step`. With `test_only` it computes no loss, and collects the raw outputs."""
+    with get_timers()("forward-compute"):
+        module = unwrap_model(model, ALL_WRAPPERS)
+        if input_tensor is not None or hasattr(module, "set_input_tensor"):
+            module.set_input_tensor(input_tensor)
+        returned = forward_step_func(data_iterator, model)
+        if not isinstance(returned, tuple | list) or len(returned) < 2:
+            raise UsageError(
+                f"forward_step_func returned {type(returned).__name__}.\n"
+                "It must return (output, loss_func), or without a pipeline (loss, logged)."
+            )
+        output, loss_func = returned[:2]
+        if not mpu.is_pipeline_last_stage():
+            return output
+        if test_only:
+            losses_reduced.append(output)
+            return output
+        loss, logged = _weighted(loss_func(output) if callable(loss_func) else returned)
+        losses_reduced.append(logged)
+        return loss / get_num_microbatches()
+
+
+def _weighted(result: Any) -> tuple[Tensor, Logged]:
+    match result:
+        case (Tensor() as loss, weight, Mapping() as logged):
+            weight = torch.as_tensor(weight, device=loss.device).detach()
+            return weight * loss, Logged(logged, weight)
+        case (Tensor() as loss, Mapping() as logged):
+            if get_own_args().calculate_per_token_loss:
+                raise UsageError(
+                    "--calculate-per-token-loss needs to know each microbatch's count of tokens.\n"
+                    "Let the script's loss function return (loss, count, logged)."
+                )
+            return loss, Logged(logged)
+    raise UsageError(
+        "the loss function must return (loss, logged) or (loss, weight, logged).\n"
+        "`loss` is a scalar tensor, and `logged` a dict of scalars."
+    )
+
+
+def backward_step(
+    optimizer: Any,
+    input_tensor: Tensor | None,
+    output_tensor: Tensor,
+    output_tensor_grad: Tensor | None,
+) -> Tensor | None:
+    """Backpropagate one microbatch through one chunk, and return the gradient of its input.
+
+    Without `output_tensor_grad` the output is the loss, which the optimizer scales.
+    """
+    with get_timers()("backward-compute"):
+        if input_tensor is not None and input_tensor.requires_grad:
+            input_tensor.retain_grad()
+        if output_tensor_grad is None and optimizer is not None:
+            output_tensor = optimizer.scale_loss(output_tensor)
+        # A frozen stage has nothing to differentiate. A loss that has nothing is a mistake.
+        if output_tensor.requires_grad or output_tensor_grad is None:
+            torch.autograd.backward(output_tensor, output_tensor_grad)
+        return None if input_tensor is None else input_tensor.grad
+
+
+@contextmanager
+def dummy_handler() -> Iterator[None]:
+    """Stands in for a `no_sync()` context, which our data-parallel wrapper does not need."""
+    yield

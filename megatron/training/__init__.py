@@ -1,0 +1,30 @@
+"""`pretrain()`, and each of its parts for scripts that put them together in their own way."""
+
+from megatron.training.data import build_train_valid_test_data_iterators, cyclic_iter
+from megatron.training.evaluation import evaluate, evaluate_and_print_results
+from megatron.training.log import print_datetime, training_log
+from megatron.training.loop import pretrain, save_checkpoint_and_time, train
+from megatron.training.setup import (
+    get_learning_rate_scheduler,
+    get_model,
+    setup_model_and_optimizer,
+    update_train_iters,
+)
+from megatron.training.step import train_step
+
+__all__ = [
+    "build_train_valid_test_data_iterators",
+    "cyclic_iter",
+    "evaluate",
+    "evaluate_and_print_results",
+    "get_learning_rate_scheduler",
+    "get_model",
+    "pretrain",
+    "print_datetime",
+    "save_checkpoint_and_time",
+    "setup_model_and_optimizer",
+    "train",
+    "train_step",
+    "training_log",
+    "update_train_iters",
+]

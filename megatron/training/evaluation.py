@@ -1,0 +1,91 @@
+"""Validation and test passes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from megatron.console import print_rank_0, print_rank_last
+from megatron.distributed.losses import average_logged
+from megatron.global_vars import (
+    get_args,
+    get_current_global_batch_size,
+    get_metrics_file,
+    get_timers,
+)
+from megatron.schedules import ForwardStepFunc, get_forward_backward_func
+from megatron.training.log import main_loss, write_scalars
+
+
+def evaluate(
+    forward_step_func: ForwardStepFunc,
+    data_iterator: Any,
+    model: Sequence[nn.Module],
+    verbose: bool = False,
+) -> dict[str, Tensor]:
+    """The means of the logged values over `--eval-iters` global batches, on the last stage."""
+    args = get_args()
+    forward_backward = get_forward_backward_func()
+    logged = []
+    with _evaluating(model):
+        for iteration in range(1, args.eval_iters + 1):
+            if verbose and iteration % args.log_interval == 0:
+                print_rank_0(f"Evaluating iter {iteration}/{args.eval_iters}")
+            logged += forward_backward(
+                forward_step_func, data_iterator, model, None, None, forward_only=True
+            )
+            args.consumed_valid_samples += get_current_global_batch_size()
+    return average_logged(logged)
+
+
+@contextmanager
+def _evaluating(model: Sequence[nn.Module]) -> Iterator[None]:
+    """Dropout is off inside, and the time spent counts towards no training step."""
+    for chunk in model:
+        chunk.eval()
+    try:
+        with get_timers().set_aside():
+            yield
+    finally:
+        for chunk in model:
+            chunk.train()
+
+
+def evaluate_and_print_results(
+    prefix: str,
+    forward_step_func: ForwardStepFunc,
+    data_iterator: Any,
+    model: Sequence[nn.Module],
+    iteration: int,
+    verbose: bool = False,
+    *,
+    kind: str = "valid",
+) -> None:
+    """Evaluate, and log the result. `kind` is `valid` or `test`."""
+    args = get_args()
+    position = args.consumed_valid_samples
+    means = evaluate(forward_step_func, data_iterator, model, verbose)
+    if kind == "test":
+        args.consumed_valid_samples = position  # a resumed run goes on validating from there
+    values = {name: float(mean) for name, mean in means.items()}
+
+    line = f" validation loss at {prefix} | "
+    tag = "validation" if kind == "valid" else kind
+    for name, value in values.items():
+        line += f"{name} value: {value:.6E} | {name} PPL: {_perplexity(value):.6E} | "
+        write_scalars({f"{name} {tag}": value}, iteration)
+        if args.log_validation_ppl_to_tensorboard:
+            write_scalars({f"{name} {tag} ppl": _perplexity(value)}, iteration)
+    rule = "-" * (len(line) + 1)
+    print_rank_last(f"{rule}\n{line}\n{rule}")
+
+    if (metrics := get_metrics_file()) is not None:
+        loss = main_loss(values)
+        record = {"iteration": iteration, "loss": loss, "perplexity": _perplexity(loss)}
+        metrics.write(kind, record, values)
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 20))

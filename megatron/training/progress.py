@@ -1,0 +1,91 @@
+"""The bookkeeping around each step of the loop."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron import device
+from megatron.errors import UsageError
+from megatron.global_vars import get_current_global_batch_size, get_metrics_file, get_own_args
+from megatron.training.log import main_loss, training_log
+from megatron.utils import calc_params_l2_norm
+
+# `--exit-duration-in-mins` stands for a scheduler's limit, so start-up counts towards it.
+_START = time.monotonic()
+
+
+def max_over_ranks(*values: float) -> list[float]:
+    largest = torch.tensor(values, dtype=torch.float64, device=device.current())
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest.tolist()
+
+
+class Progress:
+    """Measures and logs each step, and stops a run that no longer learns."""
+
+    def __init__(self, model: Sequence[Any], optimizer: Any) -> None:
+        self.minutes = 0.0
+        """Since start-up. All ranks have the same figure, so they come to the same decisions."""
+        self._model, self._optimizer = model, optimizer
+        self._totals: dict[str, Any] = {}
+        self._report_memory = True
+
+    def begin_step(self) -> None:
+        self._rate_applied = self._optimizer.param_groups[0]["lr"]
+        self._step_start = time.monotonic()
+
+    def end_step(
+        self,
+        iteration: int,
+        logged: Mapping[str, Tensor],
+        skipped: int,
+        grad_norm: float | None,
+        num_zeros: int | None,
+    ) -> None:
+        args = get_own_args()
+        elapsed = (time.monotonic() - _START) / 60
+        self.minutes, peak_memory = max_over_ranks(elapsed, device.peak_memory_bytes())
+        seconds = time.monotonic() - self._step_start
+        values = {name: float(value) for name, value in logged.items()}
+        loss_scale = self._optimizer.get_loss_scale().item()
+        params_norm = calc_params_l2_norm(self._model) if args.log_params_norm else None
+
+        if (metrics := get_metrics_file()) is not None:
+            fields = {
+                "iteration": iteration,
+                "loss": main_loss(values),
+                "grad_norm": getattr(self._optimizer, "last_grad_norm", grad_norm),
+                "learning_rate": self._rate_applied,
+                "consumed_samples": args.consumed_train_samples,
+                "step_seconds": seconds,
+                "peak_memory_bytes": int(peak_memory),
+                "global_batch_size": get_current_global_batch_size(),
+                "loss_scale": loss_scale,
+                "skipped": bool(skipped),
+            }
+            asked_for = {"params_norm": params_norm, "num_zeros_in_grad": num_zeros}
+            fields |= {name: value for name, value in asked_for.items() if value is not None}
+            metrics.write("train", fields, values)
+        self._report_memory = training_log(
+            values,
+            self._totals,
+            self._optimizer.param_groups[0]["lr"],
+            iteration,
+            loss_scale,
+            self._report_memory,
+            skipped,
+            grad_norm,
+            params_norm,
+            num_zeros,
+        )
+        if getattr(self._optimizer, "unexpected_skips", 0) >= args.max_consecutive_skips:
+            raise UsageError(
+                f"the gradient was not finite in {args.max_consecutive_skips} steps in a row, up "
+                f"to iteration {iteration}, so none of them changed the weights.\n"
+                "Resume from an earlier checkpoint with a lower --lr or --loss-scale, or raise "
+                "--max-consecutive-skips."
+            )

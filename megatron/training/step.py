@@ -1,0 +1,42 @@
+"""One training step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from megatron.distributed import sum_tied_gradients
+from megatron.distributed.losses import average_logged
+from megatron.global_vars import get_current_global_batch_size, get_timers
+from megatron.schedules import ForwardStepFunc, get_forward_backward_func
+from megatron.utils import ALL_WRAPPERS, unwrap_model
+
+
+def train_step(
+    forward_step_func: ForwardStepFunc,
+    data_iterator: Any,
+    model: Sequence[Any],
+    optimizer: Any,
+    lr_scheduler: Any,
+) -> tuple[dict[str, Tensor], int, float | None, int | None]:
+    """Returns the logged values (on the last stage), 1 if the update was skipped and else 0, the
+    gradient's norm before clipping, and the number of zeros in it."""
+    timers = get_timers()
+    for chunk in model:
+        chunk.zero_grad_buffer()
+
+    forward_backward = get_forward_backward_func()
+    logged = forward_backward(
+        forward_step_func, data_iterator, model, optimizer, timers, forward_only=False
+    )
+    with timers("backward-params-all-reduce"):
+        for chunk in model:
+            chunk.allreduce_gradients()
+    with timers("backward-embedding-all-reduce"):
+        sum_tied_gradients(unwrap_model(list(model), ALL_WRAPPERS))
+
+    with timers("optimizer"):
+        updated, grad_norm, num_zeros = optimizer.step()
+    if updated:
+        lr_scheduler.step(increment=get_current_global_batch_size())
+    return average_logged(logged), int(not updated), grad_norm, num_zeros

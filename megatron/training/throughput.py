@@ -1,0 +1,34 @@
+"""How much work a step is, and how long the rest will take."""
+
+from argparse import Namespace
+
+
+def flops_per_token(args: Namespace) -> float | None:
+    """The matrix products of a forward and a backward pass through the GPT that `args` describes.
+
+    Attention counts with its causal half, and recomputation does not count. None without a
+    vocabulary, since the model is then not ours.
+    """
+    vocab = args.trained_vocab_size or args.padded_vocab_size
+    if vocab is None:
+        return None
+    attention_width = args.num_attention_heads * args.kv_channels
+    layer_weights = args.hidden_size * (4 * attention_width + 2 * args.ffn_hidden_size)
+    multiply_adds = args.num_layers * (layer_weights + args.seq_length * attention_width)
+    return 6.0 * (multiply_adds + args.hidden_size * vocab)
+
+
+def speed_fields(args: Namespace, samples_per_second: float, iteration: int) -> list[str]:
+    """The fields that the progress line has beyond v2.5's."""
+    tokens_per_second = samples_per_second * args.seq_length
+    fields = [f"tokens/s: {tokens_per_second:.1f}"]
+    if (flops := flops_per_token(args)) is not None:
+        fields.append(f"TFLOP/s per rank: {flops * tokens_per_second / args.world_size / 1e12:.4g}")
+    if args.train_samples is None:
+        samples_left = (args.train_iters - iteration) * args.global_batch_size
+    else:
+        samples_left = args.train_samples - args.consumed_train_samples
+    seconds = (
+        max(0, round(samples_left / samples_per_second)) if iteration < args.train_iters else 0
+    )
+    return [*fields, f"time left: {seconds // 3600}:{seconds // 60 % 60:02d}:{seconds % 60:02d}"]

@@ -1,0 +1,70 @@
+"""Pretrain GPT: `python pretrain_gpt.py FLAGS`, or the same under `torchrun` or `srun`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron import get_args, get_timers, get_tokenizer, mpu
+from megatron.data.gpt_dataset import build_train_valid_test_datasets
+from megatron.model import GPTModel
+from megatron.training import pretrain
+from megatron.utils import get_ltor_masks_and_position_ids
+
+
+def model_provider(pre_process: bool = True, post_process: bool = True) -> GPTModel:
+    return GPTModel(pre_process=pre_process, post_process=post_process)
+
+
+def train_valid_test_datasets_provider(train_val_test_num_samples: Sequence[int]) -> Sequence[Any]:
+    args = get_args()
+    return build_train_valid_test_datasets(
+        data_prefix=args.data_path,
+        data_impl=args.data_impl,
+        splits_string=args.split,
+        train_valid_test_num_samples=train_val_test_num_samples,
+        seq_length=args.seq_length,
+        seed=args.seed,
+        skip_warmup=not args.mmap_warmup,
+    )
+
+
+def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Tokens, labels, loss mask, attention mask and position ids, on every tensor rank."""
+    args = get_args()
+    data = None if data_iterator is None else next(data_iterator)
+    text = mpu.broadcast_data(["text"], data, torch.int64)["text"]  # [b, s + 1]
+    tokens, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+    options = args.reset_position_ids, args.reset_attention_mask, args.eod_mask_loss
+    eod = get_tokenizer().eod if any(options) else -1  # not every tokenizer has one
+    attention_mask, loss_mask, position_ids = get_ltor_masks_and_position_ids(tokens, eod, *options)
+    return tokens, labels, loss_mask, attention_mask, position_ids
+
+
+def loss_func(loss_mask: Tensor, output_tensor: Tensor) -> tuple[Any, ...]:
+    """The mean loss of the unmasked tokens. `output_tensor` has each token's."""
+    loss = (output_tensor.float() * loss_mask).sum() / loss_mask.sum().clamp(min=1)
+    if get_args().calculate_per_token_loss:
+        # In proportion to the count of tokens, but near 1, so that fp16 loss scales keep working.
+        return loss, loss_mask.mean(), {"lm loss": loss}
+    return loss, {"lm loss": loss}
+
+
+def forward_step(
+    data_iterator: Iterator[Any] | None, model: nn.Module
+) -> tuple[Tensor, Callable[[Tensor], Any]]:
+    with get_timers()("batch-generator"):
+        tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
+    output = model(tokens, position_ids, attention_mask, labels=labels)
+    return output, partial(loss_func, loss_mask)
+
+
+if __name__ == "__main__":
+    pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        forward_step,
+        args_defaults={"tokenizer_type": "GPT2BPETokenizer"},
+    )
