@@ -58,7 +58,7 @@ class _Plan:
         self, query: Tensor, key: Tensor, rows: slice, columns: slice
     ) -> tuple[Tensor, Tensor | None]:
         """`[batch * head, rows, columns]`, and the dropout mask of the same shape."""
-        scores = torch.bmm(query[:, rows], key[:, columns].mT)
+        scores = torch.bmm(query[:, rows], _part(key, columns).mT)
         if self.bias is not None:
             scores.unflatten(0, (self.batch, -1)).add_(self.bias[:, :, rows, columns])
         elif self.causal:
@@ -75,6 +75,11 @@ def _packed(x: Tensor, scale: float = 1.0) -> Tensor:
     if scale != 1.0:
         x = torch.mul(x, scale, out=torch.empty_like(x, memory_format=torch.contiguous_format))
     return x.contiguous().flatten(0, 1)
+
+
+def _part(x: Tensor, positions: slice) -> Tensor:
+    """oneDNN's 16-bit products copy a strided operand, which is slower once it is transposed."""
+    return x[:, positions].contiguous() if x.element_size() == 2 else x[:, positions]
 
 
 class _BlockedAttention(torch.autograd.Function):
@@ -116,7 +121,7 @@ class _BlockedAttention(torch.autograd.Function):
             p, keep = kept[2 * index : 2 * index + 2] or plan.probabilities(q, k, rows, columns)
             grad_rows = grad[:, rows].contiguous()
             grad_v[:, columns].add_(torch.bmm((p if keep is None else p * keep).mT, grad_rows))
-            grad_p = torch.bmm(grad_rows, v[:, columns].mT)
+            grad_p = torch.bmm(grad_rows, _part(v, columns).mT)
             if keep is not None:
                 grad_p.mul_(keep)
             grad_scores = torch.ops.aten._softmax_backward_data(grad_p, p, -1, p.dtype)

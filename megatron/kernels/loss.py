@@ -1,5 +1,6 @@
 """Cross-entropy over one rank's part of a vocabulary, alone or fused with the output layer."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -57,13 +58,18 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _exp_(x: Tensor) -> Tensor:
+    """On CPU `exp` goes to MKL, which takes three times as long on processors other than Intel's."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
+
+
 def _statistics(logits: Tensor, column: Tensor, held: Tensor) -> Tensor:
     """`[tokens, 4]`: the largest logit, Σ exp(logit - largest), the target's logit, and `held`."""
     largest, total = logits.new_empty((2, len(logits), 1), dtype=_wide(logits.dtype))
     for rows in _row_blocks(logits):
         block = logits[rows].to(largest.dtype, copy=True)
         torch.amax(block, dim=1, keepdim=True, out=largest[rows])
-        torch.sum(block.sub_(largest[rows]).exp_(), dim=1, keepdim=True, out=total[rows])
+        torch.sum(_exp_(block.sub_(largest[rows])), dim=1, keepdim=True, out=total[rows])
     picked = logits.gather(1, column).masked_fill(~held, 0)
     return torch.cat([largest, total, picked, held], dim=1)
 
@@ -84,7 +90,7 @@ def _gradient(
     minus_one = -held.to(normalizer.dtype)
     for rows in _row_blocks(logits):
         block = logits[rows].to(normalizer.dtype, copy=out is not logits)
-        block.sub_(normalizer[rows]).exp_().scatter_add_(1, column[rows], minus_one[rows])
+        _exp_(block.sub_(normalizer[rows])).scatter_add_(1, column[rows], minus_one[rows])
         out[rows] = block.mul_(grad[rows])
     return out
 

@@ -59,6 +59,8 @@ def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> None:
     if total.dtype == a.dtype == torch.float32 and not _use_onednn(a, b):
         total.addmm_(a, b)
         return
-    rows = max(1, _TEMPORARY_ELEMENTS // total.shape[1] if total.is_cpu else len(total))
+    rows = len(total)
+    if total.is_cpu:
+        rows = 2 ** (_TEMPORARY_ELEMENTS // total.shape[1]).bit_length() // 2 or 1
     for part, a_part in zip(total.split(rows), a.split(rows), strict=True):
         part.add_(matmul(a_part, b))

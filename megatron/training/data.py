@@ -9,7 +9,9 @@ import torch.distributed as dist
 
 from megatron import device, mpu
 from megatron.console import print_rank_0
+from megatron.data.blendable_dataset import BlendableDataset
 from megatron.data.data_samplers import build_pretraining_data_loader
+from megatron.data.gpt_dataset import GPTDataset
 from megatron.errors import UsageError
 from megatron.global_vars import get_args
 
@@ -68,11 +70,33 @@ def _iterator(split: str, dataset: Any, consumed: int) -> Iterator[Any] | None:
     if dataset is None:
         return None
     args = get_args()
+    workers = _workers(dataset)
     if args.dataloader_type == "cyclic":
-        return cyclic_iter(build_pretraining_data_loader(dataset, consumed) or ())
-    if split == "train" and getattr(args, "iteration", 0) < args.train_iters:
+        return cyclic_iter(_loader(dataset, consumed, workers))
+    if split != "train":
+        return _lazily(_loader(_Repeated(dataset), consumed, workers))
+    if getattr(args, "iteration", 0) < args.train_iters:
         _check_length(args, len(dataset), consumed)
-    return _single_pass(split, dataset, consumed)
+    return _single_pass(dataset, consumed, workers)
+
+
+def _workers(dataset: Any) -> int:
+    """On CPU, our own data sets are read in the training process.
+
+    A sample takes microseconds, and a forked worker would pin the pages of the model as they were
+    at the fork, which soon doubles the memory in use.
+    """
+    is_ours = type(dataset) in (GPTDataset, BlendableDataset)
+    return 0 if is_ours and not device.is_accelerator() else get_args().num_workers
+
+
+def _loader(dataset: Any, consumed: int, workers: int) -> Iterable[Any]:
+    return build_pretraining_data_loader(dataset, consumed, num_workers=workers) or ()
+
+
+def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
+    """Starts no workers for a split that is never read."""
+    yield from loader
 
 
 def _check_length(args: Namespace, length: int, consumed: int) -> None:
@@ -90,22 +114,16 @@ def _check_length(args: Namespace, length: int, consumed: int) -> None:
         )
 
 
-def _single_pass(split: str, dataset: Any, consumed: int) -> Iterator[Any]:
-    """Validation never rewinds until its data is used up, which a resumed run can bring about.
-
-    It then starts over. Being a generator, this starts no workers for a split that is never read.
-    """
-    if split == "train":
-        yield from build_pretraining_data_loader(dataset, consumed) or ()
-        raise UsageError(
-            f"the train data is used up after {len(dataset):,} samples.\n"
-            "Shorten the run, or use --dataloader-type cyclic to go through the data again."
-        )
-    yield from build_pretraining_data_loader(_Repeated(dataset), consumed) or ()
+def _single_pass(dataset: Any, consumed: int, workers: int) -> Iterator[Any]:
+    yield from _loader(dataset, consumed, workers)
+    raise UsageError(
+        f"the train data is used up after {len(dataset):,} samples.\n"
+        "Shorten the run, or use --dataloader-type cyclic to go through the data again."
+    )
 
 
 class _Repeated(torch.utils.data.Dataset[Any]):
-    """A data set that starts over at its end, at the same entry on every layout."""
+    """Validation data that starts over at its end, which a run that is often resumed can reach."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -1,0 +1,37 @@
+"""Our contender: the providers of `pretrain_gpt.py` under `train_step`, with no tuning flag."""
+
+import sys
+from collections.abc import Callable
+from itertools import cycle
+
+import pretrain_gpt
+from benchmarks.workload import Workload, serve
+from megatron import get_args, initialize_megatron
+from megatron.training import setup_model_and_optimizer, train_step
+
+
+def build(work: Workload) -> Callable[[], float]:
+    sys.argv[1:] = f"""
+        --num-layers {work.layers} --hidden-size {work.hidden} --num-attention-heads {work.heads}
+        --seq-length {work.seq_length} --max-position-embeddings {work.seq_length}
+        --micro-batch-size {work.micro_batch}
+        --global-batch-size {work.micro_batch * work.microbatches}
+        --hidden-dropout {work.dropout} --attention-dropout {work.dropout}
+        --tokenizer-type NullTokenizer --vocab-size {work.vocab}
+        --train-iters 1000000 --lr 1e-4 --lr-decay-style constant
+        {"--bf16" if work.precision == "bf16" else ""}
+    """.split()
+    initialize_megatron()
+    model, optimizer, schedule = setup_model_and_optimizer(pretrain_gpt.model_provider)
+    data = cycle({"text": ids} for ids in work.batches())
+
+    def step() -> float:
+        logged, *_ = train_step(pretrain_gpt.forward_step, data, model, optimizer, schedule)
+        get_args().consumed_train_samples += get_args().global_batch_size
+        return logged["lm loss"].item()
+
+    return step
+
+
+if __name__ == "__main__":
+    serve(build)

@@ -1,0 +1,48 @@
+"""The peer: `transformers`' GPT-2 as shipped, with SDPA, fused AdamW, and autocast for bf16."""
+
+from collections.abc import Callable
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from benchmarks.workload import Workload, serve
+from megatron import device
+
+
+def build(work: Workload) -> Callable[[], float]:
+    torch.manual_seed(0)
+    config = GPT2Config(
+        vocab_size=work.vocab,
+        n_positions=work.seq_length,
+        n_embd=work.hidden,
+        n_layer=work.layers,
+        n_head=work.heads,
+        resid_pdrop=work.dropout,
+        embd_pdrop=work.dropout,
+        attn_pdrop=work.dropout,
+        use_cache=False,
+        attn_implementation="sdpa",
+    )
+    where = device.current()
+    model = GPT2LMHeadModel(config).to(where).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    batches = [ids[:, :-1].contiguous() for ids in work.batches()]  # it shifts the labels itself
+
+    def step() -> float:
+        total = torch.zeros((), device=where)
+        for batch in batches:
+            ids = batch.to(where)
+            with torch.autocast(where.type, torch.bfloat16, enabled=work.precision == "bf16"):
+                loss = model(input_ids=ids, labels=ids).loss / len(batches)
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return total.item()
+
+    return step
+
+
+if __name__ == "__main__":
+    serve(build)
