@@ -12,7 +12,7 @@ EXTRAS = {
     "transformers": ["transformers>=5"],
     "dev": [
         "hypothesis",
-        "import-linter",
+        "import-linter>=2.18",
         "mypy",
         "pytest",
         "pytest-timeout",

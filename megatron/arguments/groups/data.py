@@ -65,7 +65,8 @@ DATA = Group(
         integer(
             "--num-workers",
             2,
-            "Processes that prepare batches for each loader. With 0, the rank does it itself.",
+            "Processes that prepare batches for each loader. With 0, the rank does it itself, as "
+            "it always does for the built-in data sets on CPU.",
             NON_NEGATIVE,
         ),
         switch("--reset-position-ids", "Count each document's positions from 0."),

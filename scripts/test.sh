@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up .venv and runs the tests. Arguments go to pytest: `-m "not slow"` is the quick subset.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+use_environment all
+cd "$ROOT"
+exec python -m pytest "$@"
