@@ -36,9 +36,9 @@ def keep_scale(rate: float) -> float:
 def dropout_add(x: Tensor, residual: Tensor | None, rate: float, seed: int) -> Tensor:
     """`residual + dropout(x)`."""
     if rate > 0 and x.is_cpu:
-        kept, scale = x * keep_mask(x.shape, rate, [seed], x.dtype), keep_scale(rate)
-        return kept * scale if residual is None else torch.add(residual, kept, alpha=scale)
-    if rate > 0:
+        # Not as the `alpha` of the sum, which would be rounded to bf16 and bias every element.
+        x = (x * keep_mask(x.shape, rate, [seed], x.dtype)).mul_(keep_scale(rate))
+    elif rate > 0:
         with device.seeded(seed):
             x = F.dropout(x, rate)
     return x if residual is None else residual + x

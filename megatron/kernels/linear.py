@@ -14,10 +14,12 @@ def buffered_gradient(weight: Tensor) -> Tensor | None:
     """The fp32 gradient that a kernel may add to, or None if autograd has to get an ordinary one.
 
     It has to when the weight has no buffer, when the user has put a hook on it, and when the user
-    has reset `.grad`, which leaves the buffer's content out of date.
+    has reset `.grad`, which leaves the buffer's content out of date. So it has in a pass for chosen
+    tensors only, such as `torch.autograd.grad`, which must leave all other gradients alone.
     """
     buffer = getattr(weight, "main_grad", None)
-    if buffer is None or weight._backward_hooks:
+    is_whole_pass = torch.autograd._is_checkpoint_valid()  # despite its name, it tells just that
+    if buffer is None or weight._backward_hooks or not is_whole_pass:
         return None
     return buffer if weight.dtype != buffer.dtype or weight.grad is buffer else None
 

@@ -39,9 +39,9 @@ class VocabShard:
         return logits
 
     def locate(self, target: Tensor, width: int) -> tuple[Tensor, Tensor]:
-        """Each target's column as `[tokens, 1]`, and whether this shard really holds it."""
+        """Each target's column as `[tokens, 1]`, and whether it is a real one of this shard."""
         column = target.reshape(-1, 1).long() - self.start
-        return column.clamp(0, width - 1), (column >= 0) & (column < width)
+        return column.clamp(0, width - 1), (column >= 0) & (column < self.real)
 
 
 def _row_blocks(logits: Tensor) -> list[slice]:
@@ -59,7 +59,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def _exp_(x: Tensor) -> Tensor:
-    """On CPU `exp` goes to MKL, which takes three times as long on processors other than Intel's."""
+    """On CPU `exp` goes to MKL, which takes three times as long on CPUs other than Intel's."""
     return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
@@ -69,6 +69,7 @@ def _statistics(logits: Tensor, column: Tensor, held: Tensor) -> Tensor:
     for rows in _row_blocks(logits):
         block = logits[rows].to(largest.dtype, copy=True)
         torch.amax(block, dim=1, keepdim=True, out=largest[rows])
+        largest[rows].clamp_(min=torch.finfo(largest.dtype).min)  # a shard may be all -inf
         torch.sum(_exp_(block.sub_(largest[rows])), dim=1, keepdim=True, out=total[rows])
     picked = logits.gather(1, column).masked_fill(~held, 0)
     return torch.cat([largest, total, picked, held], dim=1)

@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from megatron.errors import UsageError
-
-HIDDEN_SCORE = -10000.0
-"""v2.5's score for a hidden key. It is finite, so a query that sees nothing averages all values."""
 
 
 @dataclass(frozen=True)
@@ -20,16 +18,21 @@ class _Tag:
     """PyTorch counts a tensor's changes in place. The tag holds only until the next one."""
 
 
+# Not an attribute of the mask: a copy would inherit that, with a count of changes of its own.
+_tags = WeakTensorKeyDictionary()
+
+
 def causal_mask(length: int, device: torch.device, documents: Tensor | None = None) -> Tensor:
     """A tagged mask `[1 or batch, 1, query, key]`, True where a key is hidden.
 
-    `documents` is `[batch, length]`, with the number of each token's document.
+    `documents` is `[batch, length]`, with the number of each token's document. Editing the mask
+    voids the tag, unless that is done through `.data` or NumPy, which PyTorch does not notice.
     """
     with torch.inference_mode(False):  # tensors made in that mode do not count their changes
         mask = torch.ones((1, 1, length, length), dtype=torch.bool, device=device).triu_(1)
         if documents is not None:
             mask = mask | (documents[:, None, :, None] != documents[:, None, None, :])
-    mask._structure = _Tag(documents is not None, mask._version)  # type: ignore[attr-defined]
+    _tags[mask] = _Tag(documents is not None, mask._version)
     return mask
 
 
@@ -49,25 +52,30 @@ class AttentionMask:
     def of(cls, mask: Tensor, length: int, past: int = 0) -> AttentionMask:
         """From a caller's mask, for `length` queries that follow `past` cached positions."""
         keys = past + length
-        if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[-1] < keys:
+        fits = mask.dim() == 4 and mask.shape[3] >= keys
+        fits = fits and (mask.shape[2] >= keys or mask.shape[2] in (1, length))
+        if mask.dtype != torch.bool or not fits:
             raise UsageError(
                 f"the attention mask is {mask.dtype} of shape {list(mask.shape)}.\n"
                 f"Give a bool tensor [1 or batch, 1, {keys}, {keys}] that is True where hidden."
             )
         # A mask with a row for every position gives up those of the cached ones.
         hidden = mask[:, :, past:keys, :keys] if mask.shape[2] >= keys else mask[..., :keys]
-        tag = getattr(mask, "_structure", None)
+        tag = _tags.get(mask)
         if tag is not None and tag.version == mask._version and past == 0:
             return cls(causal=True, hidden=hidden if tag.has_documents else None)
         hidden = hidden.expand(-1, -1, length, -1)
         return cls(hidden=hidden, blind=hidden.all(-1, keepdim=True))
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
-        """What to add to the scores."""
+        """What to add to the scores: -inf, because a high score could outweigh anything finite.
+
+        A query that sees nothing gets zeros, so that it averages all values as in v2.5.
+        """
         if self.hidden is None:
             return None
         if dtype not in self._biases:
             zeros = torch.zeros(self.hidden.shape, dtype=dtype, device=self.hidden.device)
             hidden = self.hidden if self.blind is None else self.hidden & ~self.blind
-            self._biases[dtype] = zeros.masked_fill_(hidden, HIDDEN_SCORE)
+            self._biases[dtype] = zeros.masked_fill_(hidden, -torch.inf)
         return self._biases[dtype]

@@ -11,6 +11,8 @@ from megatron import cpu
 _ONEDNN_MIN_WORK = 2**24
 # A product that is added into a buffer goes through a temporary of at most this many elements.
 _TEMPORARY_ELEMENTS = 2**22
+# A 16-bit product made in fp32 is widened this many elements at a time: it may be the logits.
+_WIDENED_ELEMENTS = 2**24
 
 
 @cache
@@ -32,6 +34,7 @@ def _onednn_beats_blas() -> bool:
 def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     # It falls to a very slow reference kernel for a `b` that is dense in neither order.
     weight = b.t() if b.is_contiguous() else b.t().contiguous()
+    bias = None if bias is None else bias.contiguous()  # it ignores a bias's strides
     return torch.ops.mkldnn._linear_pointwise(a, weight, bias, "none", [], "")
 
 
@@ -47,11 +50,19 @@ def _use_onednn(a: Tensor, b: Tensor) -> bool:
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     """`a @ b + bias`, for matrices."""
     if a.is_cpu and not cpu.is_native(a.dtype):
-        # The same sums in fp32 that 16-bit hardware makes, and far faster than PyTorch's emulation.
-        return matmul(a.float(), b.float(), None if bias is None else bias.float()).to(a.dtype)
+        return _widened(a, b, bias)
     if _use_onednn(a, b):
         return _onednn(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def _widened(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    """The same sums in fp32 that 16-bit hardware makes, far faster than PyTorch's emulation."""
+    result, rows = a.new_empty(len(a), b.shape[1]), _WIDENED_ELEMENTS // max(1, *b.shape) or 1
+    b, bias = b.float(), None if bias is None else bias.float()
+    for part, a_part in zip(result.split(rows), a.split(rows), strict=True):
+        part.copy_(matmul(a_part.float(), b, bias))
+    return result
 
 
 def add_matmul_(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron.kernels.masks import HIDDEN_SCORE
+HIDDEN_SCORE = -10000.0
+"""v2.5's score for a hidden key. It is finite, so a query that sees nothing averages all values."""
 
 
 def attention(
