@@ -43,6 +43,8 @@ class GradientBuffer:
         """A parameter that got no gradient on this rank contributes zeros."""
         replicas = mpu.get_data_parallel_world_size()
         if replicas > 1 and self.parameters:
+            for parameter in self.parameters:
+                _absorb(parameter)
             for bucket in self.data.split(_BUCKET_ELEMENTS):
                 dist.all_reduce(bucket, group=mpu.get_data_parallel_group())
             self.data.div_(replicas)
@@ -56,10 +58,10 @@ def main_gradient(parameter: Any) -> Tensor:
 
 def _absorb(parameter: Any) -> None:
     grad, main = parameter.grad, parameter.main_grad
-    if grad is None or grad is main:
+    if grad is main:
         return
     if parameter.dtype == main.dtype:  # `.grad` was reset, so the buffer's content is void
-        parameter.grad = main.copy_(grad)
-    else:
+        parameter.grad = main.zero_() if grad is None else main.copy_(grad)
+    elif grad is not None:
         main.add_(grad)
         parameter.grad = None

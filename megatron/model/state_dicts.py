@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megatron.console import print_rank_0
 from megatron.model.module import MegatronModule
 from megatron.storage import flatten_model_state
 
@@ -40,9 +41,14 @@ class NestedStateModule(MegatronModule):
     def load_state_dict(  # type: ignore[override]
         self, state_dict: Mapping[str, Any], strict: bool = True
     ) -> Any:
-        if not state_dict.keys() <= self.state_dict().keys():
+        own = self.state_dict()
+        if not state_dict.keys() <= own.keys():
             flat = flatten_model_state({self.path: state_dict} if self.path else dict(state_dict))
             state_dict = {name.removeprefix(self._dotted_path): flat[name] for name in flat}
+        for name in own.keys() - state_dict.keys():
+            if name.endswith("tokentype_embeddings.weight"):  # fine-tuning may add them
+                print_rank_0("warning: the weights have no token types, so those stay as they are.")
+                state_dict = {**state_dict, name: own[name]}
         return super().load_state_dict(state_dict, strict=strict)
 
     @property

@@ -73,7 +73,8 @@ class ParallelAttention(nn.Module):
         mixed, _ = self.query_key_value(x)
         query, key, value = mixed.unflatten(-1, (self.heads, 3, -1)).unbind(-2)  # [s, b, n, d]
         if past is not None:
-            key, value = torch.cat([past[0], key]), torch.cat([past[1], value])
+            # A 16-bit last stage has handed its cache out in fp32.
+            key, value = torch.cat([past[0].to(key), key]), torch.cat([past[1].to(value), value])
         q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))  # [b, n, s, d]
         context = kernels.attention(q, k, v, mask, *self.attention_dropout.draw())
         output, _ = self.dense(context.permute(2, 0, 1, 3).flatten(2))

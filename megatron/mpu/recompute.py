@@ -22,15 +22,15 @@ def checkpoint(function: Callable[..., Any], *args: Any, distribute: bool | None
     the same on all of them.
     """
     distribute = _distribute_by_default if distribute is None else distribute
-    with _keep_a_share_of(args[0]) if distribute else nullcontext():
+    with _keep_a_share_of(args[0]) if distribute and args else nullcontext():
         return torch.utils.checkpoint.checkpoint(
             function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), Replay())
         )
 
 
-def _keep_a_share_of(target: Tensor) -> AbstractContextManager[Any]:
+def _keep_a_share_of(target: object) -> AbstractContextManager[Any]:
     size = get_tensor_model_parallel_world_size()
-    if size == 1 or target.numel() % size:
+    if size == 1 or not isinstance(target, Tensor) or target.numel() % size:
         return nullcontext()
     # Autograd keeps the hooks until the backward pass, so they must not refer to the tensor.
     identity = (target.data_ptr(), target.shape, target.stride())

@@ -68,7 +68,6 @@ class MegatronOptimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Gradients live in buffers, so they are zeroed and never set to None."""
         for weight in self._weights:
-            weight.parameter.grad = None
             weight.master.grad = main_gradient(weight.parameter).zero_()
 
     def get_loss_scale(self) -> Tensor:

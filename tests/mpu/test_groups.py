@@ -1,0 +1,107 @@
+import json
+
+import pytest
+import torch.distributed as dist
+
+from megatron import mpu
+from megatron.errors import UsageError
+from megatron.mpu.layout import Layout
+from tests.mpu.support import connect
+from tests.support.paths import REFERENCE
+from tests.support.ranks import run_ranks
+
+CASES = json.loads((REFERENCE / "tables.json").read_text())["rank_groups"]
+PREFIXES = {
+    "tensor": "tensor_model_parallel",
+    "pipeline": "pipeline_model_parallel",
+    "data": "data_parallel",
+    "model": "model_parallel",
+    "embedding": "embedding",
+}
+
+
+def sizes(case):
+    return case["tensor_model_parallel_size"], case["pipeline_model_parallel_size"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_groups_are_v25s(case):
+    for kind, groups in Layout.of_world(case["world_size"], *sizes(case)).groups().items():
+        assert sorted(groups) == sorted(case[f"{kind}_groups"])
+
+
+@pytest.mark.parametrize("layout", [(4, 3, 1), (2, 2, 2), (2, 0, 1)])
+def test_a_layout_that_does_not_fit_is_refused(layout):
+    with pytest.raises(UsageError, match="does not divide"):
+        Layout.of_world(*layout)
+
+
+def check_getters(tensor, pipeline):
+    connect(tensor, pipeline)
+    assert mpu.model_parallel_is_initialized() and not mpu.is_unitialized()
+    me, members = dist.get_rank(), {}
+    for kind, groups in Layout.of_world(dist.get_world_size(), tensor, pipeline).groups().items():
+        members[kind] = next((group for group in groups if me in group), None)
+        get_group = getattr(mpu, f"get_{PREFIXES[kind]}_group")
+        if members[kind] is None:
+            with pytest.raises(AssertionError, match="is in no embedding group"):
+                get_group()
+        else:
+            assert dist.get_process_group_ranks(get_group()) == members[kind]
+    for kind in ("tensor", "pipeline", "data"):
+        assert getattr(mpu, f"get_{PREFIXES[kind]}_rank")() == members[kind].index(me)
+        assert getattr(mpu, f"get_{PREFIXES[kind]}_world_size")() == len(members[kind])
+    line, place = members["pipeline"], members["pipeline"].index(me)
+    assert mpu.get_tensor_model_parallel_src_rank() == members["tensor"][0]
+    assert mpu.get_pipeline_model_parallel_first_rank() == line[0]
+    assert mpu.get_pipeline_model_parallel_last_rank() == line[-1]
+    assert mpu.get_pipeline_model_parallel_next_rank() == line[(place + 1) % pipeline]
+    assert mpu.get_pipeline_model_parallel_prev_rank() == line[place - 1]
+    assert mpu.is_pipeline_first_stage() == (me == line[0])
+    assert mpu.is_pipeline_last_stage() == (me == line[-1])
+    assert mpu.get_virtual_pipeline_model_parallel_rank() is None
+
+
+def check_chunks_and_overrides():
+    connect(1, 2, chunks=3)
+    rank = mpu.get_pipeline_model_parallel_rank()
+    assert mpu.get_virtual_pipeline_model_parallel_rank() == 0
+    for chunk in range(3):
+        mpu.set_virtual_pipeline_model_parallel_rank(chunk)
+        assert mpu.get_virtual_pipeline_model_parallel_rank() == chunk
+        assert mpu.is_pipeline_first_stage() == ((rank, chunk) == (0, 0))
+        assert mpu.is_pipeline_last_stage() == ((rank, chunk) == (1, 2))
+        assert mpu.is_pipeline_first_stage(ignore_virtual=True) == (rank == 0)
+        assert mpu.is_pipeline_last_stage(ignore_virtual=True) == (rank == 1)
+    for kind in ("tensor", "pipeline"):
+        for value in ("rank", "world_size"):
+            get, set_ = (
+                getattr(mpu, f"{verb}_{PREFIXES[kind]}_{value}") for verb in ("get", "set")
+            )
+            real = get()
+            set_(7)
+            assert get() == 7
+            set_(None)
+            assert get() == real
+    with pytest.raises(AssertionError, match="exist already"):
+        mpu.initialize_model_parallel()
+    dist.barrier()
+    mpu.destroy_model_parallel()
+    assert mpu.is_unitialized()
+    with pytest.raises(AssertionError, match="not initialized"):
+        mpu.get_data_parallel_rank()
+
+
+def check_all(layouts):
+    for layout in layouts:
+        check_getters(*layout)
+    check_chunks_and_overrides()
+
+
+def test_getters_on_two_ranks():
+    run_ranks(2, check_all, [(1, 1), (2, 1), (1, 2)])
+
+
+@pytest.mark.slow
+def test_getters_on_eight_ranks():
+    run_ranks(8, check_all, [(2, 2), (2, 4)])
