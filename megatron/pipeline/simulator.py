@@ -61,7 +61,7 @@ def simulate(
     lists that finish here cannot deadlock. With `in_step`, time is cut into rounds of one forward
     and one backward pass, and each pass waits for its part of a round.
     """
-    run = _Run(len(programs), chunks, {Forward: forward, Backward: backward}, in_step)
+    run = _Run(programs, chunks, {Forward: forward, Backward: backward}, in_step)
     places = [0] * len(programs)
     progress = None
     while progress != (progress := (sum(places), run.postings)):
@@ -79,7 +79,16 @@ def simulate(
 
 
 class _Run:
-    def __init__(self, ranks: int, chunks: int, costs: dict[type, float], in_step: bool) -> None:
+    def __init__(
+        self,
+        programs: Sequence[Sequence[Action]],
+        chunks: int,
+        costs: dict[type, float],
+        in_step: bool,
+    ) -> None:
+        ranks = len(programs)
+        self.communicates = any(isinstance(a, Exchange) for actions in programs for a in actions)
+        self.received: set[tuple[int, Compute]] = set()
         self.ranks, self.chunks, self.costs, self.in_step = ranks, chunks, costs, in_step
         self.clocks = [0.0] * ranks
         self.spans: list[list[Span]] = [[] for _ in range(ranks)]
@@ -95,6 +104,9 @@ class _Run:
             return self._exchange(rank, action)
         needs = self._needs(rank, action)
         if any(need not in self.ends for need in needs):
+            return False
+        from_elsewhere = any(source != rank for source, _ in needs)
+        if self.communicates and from_elsewhere and (rank, action) not in self.received:
             return False
         start = max([self.clocks[rank], *(self.ends[need] for need in needs)])
         if self.in_step:
@@ -115,6 +127,8 @@ class _Run:
 
     def _exchange(self, rank: int, exchange: Exchange) -> bool:
         if rank not in self.posted:
+            if any((rank, transfer.producer) not in self.ends for transfer in exchange.sends):
+                return False
             self.postings += 1
             self.posted[rank] = [self._post(rank, transfer, True) for transfer in exchange.sends]
             self.posted[rank] += [self._post(rank, t, False) for t in exchange.receives]
@@ -127,6 +141,7 @@ class _Run:
                 raise Deadlock(f"{transfer} is matched with {peers[index][0]}")
             end = max(end, peers[index][1])
         self.clocks[rank] = end
+        self.received.update((rank, transfer.consumer) for transfer in exchange.receives)
         del self.posted[rank]
         return True
 

@@ -17,9 +17,10 @@ from megatron.errors import UsageError
 from megatron.mpu.groups import get_pipeline_control_group
 
 MAX_AXES = 8
+# The types that both gloo and NCCL carry, which int16 is not.
 _DTYPES = (
     *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
 )
 
 
