@@ -24,7 +24,10 @@ def current_launch(env: Mapping[str, str] = os.environ) -> Launch:
     """Read the launcher's variables. `RANK` and `WORLD_SIZE` win over Slurm's."""
     address = env.get("MASTER_ADDR", Launch.master_addr)
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, but only srun's tasks are in a step.
-    if "WORLD_SIZE" not in env and "SLURM_STEP_NUM_TASKS" in env:
+    tasks = env.get("SLURM_STEP_NUM_TASKS")
+    # Such scripts often export WORLD_SIZE, and cannot export a RANK for each task.
+    only_restates_tasks = "RANK" not in env and env.get("WORLD_SIZE") == tasks
+    if tasks is not None and ("WORLD_SIZE" not in env or only_restates_tasks):
         rank = _integer(env, "SLURM_PROCID", 0)
         world_size = _integer(env, "SLURM_STEP_NUM_TASKS", 1)
         local_rank = _integer(env, "SLURM_LOCALID", 0)

@@ -1,0 +1,15 @@
+import pytest
+
+from megatron.console import is_last_rank, print_rank_0, print_rank_last
+
+
+@pytest.mark.parametrize(
+    ("rank", "printed"), [("0", "first\n"), ("1", ""), ("2", "last\n"), ("bad", "first\nlast\n")]
+)
+def test_one_rank_prints_before_any_group_exists(rank, printed, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    print_rank_0("first")
+    print_rank_last("last")
+    assert capsys.readouterr().out == printed
+    assert is_last_rank() == ("last" in printed)

@@ -1,0 +1,57 @@
+import os
+import platform
+import resource
+
+import pytest
+import torch
+
+from megatron import cpu
+from tests.support.ranks import run_ranks
+
+
+@pytest.mark.parametrize(
+    ("ranks", "quota", "own", "parents", "chosen", "threads"),
+    [
+        (4, None, 32, 32, "", 4),
+        (40, None, 32, 32, "", 1),
+        (2, 6, 32, 32, "", 3),  # a container's limit
+        (2, None, 4, 4, "", 2),  # taskset, around the launcher
+        (2, None, 4, 32, "", 4),  # srun, around each task
+        (4, None, 32, 32, "9", 9),
+    ],
+)
+def test_ranks_share_the_cores(ranks, quota, own, parents, chosen, threads, monkeypatch):
+    def affinity(pid):
+        return set(range(parents if pid else own))
+
+    settings = [9]
+    monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    monkeypatch.setattr(cpu, "capabilities", lambda: {"num_physical_cores": 16})
+    monkeypatch.setattr(cpu, "_quota", lambda: quota)
+    monkeypatch.setattr(os, "sched_getaffinity", affinity, raising=False)
+    monkeypatch.setattr(torch, "set_num_threads", settings.append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: settings[-1])
+    assert cpu.share_cores(ranks) == threads
+
+
+def test_a_16_bit_type_is_native_only_with_its_instructions(monkeypatch):
+    monkeypatch.setattr(cpu, "capabilities", lambda: {"avx512_bf16": True, "avx512_fp16": False})
+    is_native = cpu.is_native.__wrapped__
+    assert is_native(torch.float32) and not is_native(torch.float16)
+    assert is_native(torch.bfloat16) == torch.backends.mkldnn.is_available()
+
+
+def page_faults_of_each_allocation():
+    assert cpu.keep_freed_pages()
+    faults = []
+    for _ in range(4):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bytearray(2**26)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return faults
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these settings")
+def test_freed_pages_are_used_again():
+    (faults,) = run_ranks(1, page_faults_of_each_allocation).values
+    assert faults[-1] <= faults[0] / 10
