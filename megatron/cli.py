@@ -10,6 +10,8 @@ COMMANDS = {
     "pretrain-gpt": ("pretrain_gpt", "pretrain a GPT model"),
     "preprocess-data": ("megatron.tools.preprocess_data", "turn text into .bin and .idx files"),
     "train-tokenizer": ("megatron.tools.train_tokenizer", "train a tokenizer on text"),
+    "convert-checkpoint": ("megatron.tools.convert_checkpoint", "change a checkpoint's format"),
+    "inspect-checkpoint": ("megatron.tools.inspect_checkpoint", "describe and verify a checkpoint"),
 }
 
 

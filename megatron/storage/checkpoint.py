@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ from megatron.errors import UsageError
 from megatron.placement import Box, Placement, Shape
 
 _Self = TypeVar("_Self", bound="Checkpoint")
+
+
+class FileCheck(NamedTuple):
+    path: Path
+    error: UsageError | None = None
+    has_checksums: bool = True
+    """Without them, a changed byte goes unnoticed."""
 
 
 class Checkpoint(ABC):
@@ -47,6 +54,20 @@ class Checkpoint(ABC):
                 raise self._mismatch(placement)
             for index, source, target in overlaps:
                 self._copy(placement.name, index, source, tensor[target.local_slices])
+
+    @abstractmethod
+    def dtype(self, name: str) -> torch.dtype:
+        """The type in which a tensor is stored."""
+
+    @abstractmethod
+    def check_files(self) -> list[FileCheck]:
+        """Read every file to its end, and say of each whether it is as it was written."""
+
+    def verify(self) -> None:
+        """Check every file, and name the first that is damaged."""
+        for check in self.check_files():
+            if check.error is not None:
+                raise check.error
 
     @abstractmethod
     def close(self) -> None:

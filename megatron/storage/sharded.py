@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron.errors import UsageError
 from megatron.placement import Box
-from megatron.storage.checkpoint import Checkpoint
+from megatron.storage.checkpoint import Checkpoint, FileCheck
 from megatron.storage.files import damaged, reading
 from megatron.storage.manifest import MANIFEST, box_of, read_manifest
 from megatron.storage.shard import CHECKSUM_DIGITS, BoxRecord, ShardRecord, checksums
@@ -49,21 +49,31 @@ class ShardedCheckpoint(Checkpoint):
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(folder / MANIFEST, f"has a malformed index ({error!r})") from None
 
-    def verify(self) -> None:
-        """Check every byte of every file, and name the first file that is damaged."""
+    def dtype(self, name: str) -> torch.dtype:
+        # A tensor without elements may have no box, and then no type was recorded.
+        return next((stored.dtype for stored in self._index[name]), torch.float32)
+
+    def check_files(self) -> list[FileCheck]:
         self._checked_files.clear()
-        for shard in self._shards:
+        return [self._check_file(shard) for shard in self._shards]
+
+    def close(self) -> None:
+        # Files are open only during a read: there can be more of them than a process may hold.
+        self._checked_files.clear()
+        self._buffer = _new_buffer(0)
+
+    def _check_file(self, shard: ShardRecord) -> FileCheck:
+        path = self.folder / shard["file"]
+        try:
             with self._open(shard) as stream:
                 for record in shard["boxes"]:
                     size = _size(record, self._dtype(record))
                     for start in range(0, size, _WINDOW_BYTES):
                         stop = min(start + _WINDOW_BYTES, size)
                         self._read(stream, shard, record, start, stop)
-
-    def close(self) -> None:
-        # Files are open only during a read: there can be more of them than a process may hold.
-        self._checked_files.clear()
-        self._buffer = _new_buffer(0)
+        except UsageError as error:
+            return FileCheck(path, error)
+        return FileCheck(path)
 
     def _stored_boxes(self, name: str) -> Sequence[Box]:
         return [stored.box for stored in self._index[name]]

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from megatron.errors import UsageError
 from megatron.placement import Box, Shape
-from megatron.storage.checkpoint import Checkpoint
+from megatron.storage.checkpoint import Checkpoint, FileCheck
 from megatron.storage.legacy import names
 from megatron.storage.legacy.grid import RankGrid
+from megatron.storage.legacy.integrity import check_rank_files
 from megatron.storage.legacy.query_key_value import fused_parts, reorder_query_key_value
 
 
@@ -52,6 +53,20 @@ class LegacyCheckpoint(Checkpoint):
         for chunk, stage in product(range(grid.num_chunks), range(grid.pipeline_size)):
             first_layer += self._index_chunk(stage, chunk, first_layer)
         self.shapes = {name: self._global_shape(source) for name, source in self._sources.items()}
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._slice(self._sources[name], 0).dtype
+
+    def check_files(self) -> list[FileCheck]:
+        checks = {check.path: check for check in check_rank_files(self.folder)}
+        for rank, stage in product(range(self._grid.tensor_size), range(self._grid.pipeline_size)):
+            path = self._grid.path(rank, stage)
+            if checks[path].error is None:
+                try:
+                    self._grid.file(rank, stage)  # which compares it with the other ranks' files
+                except UsageError as error:
+                    checks[path] = FileCheck(path, error)
+        return list(checks.values())
 
     def close(self) -> None:
         self._grid.close()

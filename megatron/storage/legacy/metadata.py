@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+EXPORT_RECORD = "megatron_anywhere"
+"""The attribute of `args` in which a file that we wrote keeps what v2.5 has no place for."""
+
 
 def read_metadata(state: Mapping[str, Any], release: bool) -> dict[str, Any]:
     """All of a checkpoint's metadata but the optimizer's."""
@@ -26,6 +29,7 @@ def read_metadata(state: Mapping[str, Any], release: bool) -> dict[str, Any]:
         "optimizer": None,
         "lr_scheduler": _plain(state.get("lr_scheduler")),
         "rng": {"seed": args["seed"]} if has_rng else None,
+        **args.get(EXPORT_RECORD, {}).get("metadata", {}),
     }
 
 

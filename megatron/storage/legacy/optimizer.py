@@ -13,7 +13,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 _Slot = dict[str, Tensor]
 """One parameter's state by kind."""
 
-_KINDS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class SavedOptimizer:
                 steps: list[tuple[tuple[int, int], _Slot | None]] = []
                 if not is_standard(name) and seen - sum(taken) < spare:
                     steps.append((taken, None))
-                for group in _possible_groups(name):
+                for group in possible_groups(name):
                     for slot in self.groups[group][taken[group] : taken[group] + 1]:
                         if all(state.shape == weight.shape for state in slot.values()):
                             steps.append(((taken[0] + 1 - group, taken[1] + group), slot))
@@ -59,7 +59,7 @@ class SavedOptimizer:
     def _completed(self, slot: _Slot, weight: Tensor) -> _Slot:
         """A parameter that was never updated has no state yet, which is the same as zeros."""
         zeros = torch.zeros((), dtype=torch.float32, device="cpu").expand(weight.shape)
-        return dict.fromkeys(_KINDS[self.summary["type"]], zeros) | slot
+        return dict.fromkeys(MOMENTS[self.summary["type"]], zeros) | slot
 
 
 def parse_optimizer(saved: Any, iteration: int) -> SavedOptimizer | None:
@@ -71,7 +71,7 @@ def parse_optimizer(saved: Any, iteration: int) -> SavedOptimizer | None:
     if len(groups) != 2 or not ("betas" in groups[0] or "momentum" in groups[0]):
         return None
     name = "adam" if "betas" in groups[0] else "sgd"
-    if any(set(entry) - {"step", *_KINDS[name]} for entry in state.values()):
+    if any(set(entry) - {"step", *MOMENTS[name]} for entry in state.values()):
         return None
 
     decayed, undecayed = (
@@ -95,10 +95,10 @@ def parse_optimizer(saved: Any, iteration: int) -> SavedOptimizer | None:
 
 
 def _slot(entry: Mapping[str, Any], optimizer: str) -> _Slot:
-    return {kind: entry[kind] for kind in _KINDS[optimizer] if entry.get(kind) is not None}
+    return {kind: entry[kind] for kind in MOMENTS[optimizer] if entry.get(kind) is not None}
 
 
-def _possible_groups(name: str) -> tuple[int, ...]:
+def possible_groups(name: str) -> tuple[int, ...]:
     """Biases and the parameters of LayerNorms are in group 1, and all others in group 0."""
     own_name = name.rpartition(".")[2]
     if own_name == "bias":

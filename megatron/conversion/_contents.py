@@ -1,0 +1,83 @@
+"""What is converted: a checkpoint's tensors and metadata, apart from any format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.placement import Box, Placement, Shape
+from megatron.storage import Checkpoint
+from megatron.storage.legacy.metadata import EXPORT_RECORD
+from megatron.storage.legacy.names import WORD_EMBEDDINGS
+
+_WEIGHT_ORDER_VERSION = 3.0
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Tensors are named `<kind>/<parameter>`, and are read from `source` when asked for."""
+
+    source: Checkpoint
+    metadata: dict[str, Any]
+    shapes: Mapping[str, Shape]
+    release: bool
+
+    def read(self, name: str, box: Box | None = None) -> Tensor:
+        """A tensor, or one box of it, in its stored type. Rows beyond the stored ones are zeros."""
+        box = box or Box.whole(self.shapes[name])
+        tensor = torch.zeros(box.shape, dtype=self.source.dtype(name), device="cpu")
+        stored = self.source.shapes[name]
+        self.source.read_into(Placement(name, stored, (box,)).cropped(stored), tensor)
+        return tensor
+
+    def as_release(self) -> Contents:
+        """Only the weights, for a run that starts at iteration 0."""
+        # v2.5 takes the sample counts even from a release, and would start in mid-data.
+        counts = {"consumed_train_samples": 0, "consumed_valid_samples": 0}
+        dropped = dict.fromkeys(("optimizer", "lr_scheduler", "rng"))
+        metadata = self.metadata | counts | dropped | {"args": self.metadata["args"] | counts}
+        shapes = {name: shape for name, shape in self.shapes.items() if name.startswith("model/")}
+        return Contents(self.source, metadata, shapes, release=True)
+
+    def with_vocabulary_rows(self, rows: int) -> Contents:
+        """With the word embeddings, and the optimizer's state for them, cut or padded to `rows`."""
+        resized = {name: (rows, *self.shapes[name][1:]) for name in _vocabulary_tensors(self)}
+        return replace(self, shapes={**self.shapes, **resized})
+
+
+def read_contents(checkpoint: Checkpoint) -> Contents:
+    """All that `checkpoint` holds. One that we wrote for v2.5 is given as it was before that."""
+    if checkpoint.origin == "v2.5":
+        # Ours are checked as they are read. Damage here would come out under new, valid checksums.
+        checkpoint.verify()
+    # Older orders of the attention weights are mended by the reader.
+    metadata = checkpoint.metadata | {"checkpoint_version": _WEIGHT_ORDER_VERSION}
+    contents = Contents(checkpoint, metadata, checkpoint.shapes, checkpoint.release)
+    if EXPORT_RECORD in checkpoint.metadata["args"]:
+        contents = _before_export(contents)
+    return contents.as_release() if contents.release else contents
+
+
+def _before_export(contents: Contents) -> Contents:
+    args = dict(contents.metadata["args"])
+    record = args.pop(EXPORT_RECORD)
+    rows = record["vocabulary_rows"]
+    # v2.5 saves new arguments, without the record. Another script might train and keep them.
+    if not any(_has_values_from(contents, name, rows) for name in _vocabulary_tensors(contents)):
+        contents = contents.with_vocabulary_rows(rows)
+        args = {name: value for name, value in args.items() if name not in record["added_args"]}
+        args |= record["replaced_args"]
+    return replace(contents, metadata=contents.metadata | {"args": args})
+
+
+def _vocabulary_tensors(contents: Contents) -> list[str]:
+    return [name for name in contents.shapes if name.partition("/")[2] == WORD_EMBEDDINGS]
+
+
+def _has_values_from(contents: Contents, name: str, row: int) -> bool:
+    rows, columns = contents.shapes[name]
+    return bool(contents.read(name, Box((row, 0), (rows - row, columns), (0, 0))).any())

@@ -1,0 +1,101 @@
+"""The GPT that v2.5 builds, and whether a checkpoint is one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from megatron.conversion._contents import Contents
+from megatron.errors import UsageError
+from megatron.placement import Shape
+from megatron.storage.legacy.names import WORD_EMBEDDINGS, layer_number
+from megatron.storage.legacy.pickling import STORAGE_TYPES
+
+EMBEDDING = "language_model.embedding."
+ENCODER = "language_model.encoder."
+_POSITIONS = EMBEDDING + "position_embeddings.weight"
+_REMEDY = "Only its own GPT can be written for v2.5; keep this model in the megatron format."
+
+
+def gpt_sizes(contents: Contents) -> dict[str, int]:
+    """The arguments from which v2.5 builds exactly the stored weights. Refuses any other model."""
+    weights = {
+        name.removeprefix("model/"): shape
+        for name, shape in contents.shapes.items()
+        if name.startswith("model/")
+    }
+    layers = 1 + max((layer_number(name) or 0 for name in weights), default=0)
+    _check_names(set(weights), set(_shapes(layers)))
+    sizes = _sizes(contents.metadata["args"], layers, weights)
+    expected = _shapes(
+        layers,
+        rows=weights[WORD_EMBEDDINGS][0],
+        positions=sizes["max_position_embeddings"],
+        hidden=sizes["hidden_size"],
+        attention=sizes["kv_channels"] * sizes["num_attention_heads"],
+        ffn=sizes["ffn_hidden_size"],
+    )
+    for name, shape in expected.items():
+        if weights[name] != shape:
+            raise UsageError(
+                f"{name} has shape {list(weights[name])}, and {list(shape)} in v2.5's GPT of these "
+                f"sizes.\n{_REMEDY}"
+            )
+        if (dtype := contents.source.dtype(f"model/{name}")) not in STORAGE_TYPES:
+            raise UsageError(f"{name} is {dtype}, in which v2.5 does not train.\n{_REMEDY}")
+    return sizes
+
+
+def _check_names(stored: set[str], expected: set[str]) -> None:
+    problems = [
+        f"{what} {_some(names)}"
+        for what, names in (("has", stored - expected), ("lacks", expected - stored))
+        if names
+    ]
+    if problems:
+        raise UsageError(f"the model is not v2.5's GPT: it {', and '.join(problems)}.\n{_REMEDY}")
+
+
+def _some(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return f"{first} and {len(others)} more" if others else first
+
+
+def _sizes(args: dict[str, Any], layers: int, weights: dict[str, Shape]) -> dict[str, int]:
+    """Older files lack some arguments or all. The shapes tell every size but the heads."""
+    heads = args.get("num_attention_heads")
+    if not heads:
+        raise UsageError(
+            "the checkpoint does not say how many attention heads it has.\n"
+            "Add --num-attention-heads."
+        )
+    from_shapes = {
+        "hidden_size": weights[WORD_EMBEDDINGS][-1],
+        "max_position_embeddings": weights[_POSITIONS][0],
+        "ffn_hidden_size": weights[f"{ENCODER}layers.0.mlp.dense_4h_to_h.weight"][-1],
+        "kv_channels": weights[f"{ENCODER}layers.0.self_attention.dense.weight"][-1] // heads,
+    }
+    sizes = {name: args.get(name) or size for name, size in from_shapes.items()}
+    return sizes | {"num_layers": layers, "num_attention_heads": heads}
+
+
+def _shapes(
+    layers: int,
+    rows: int = 0,
+    positions: int = 0,
+    hidden: int = 0,
+    attention: int = 0,
+    ffn: int = 0,
+) -> dict[str, Shape]:
+    layer: dict[str, Shape] = {
+        "input_layernorm": (hidden,),
+        "self_attention.query_key_value": (3 * attention, hidden),
+        "self_attention.dense": (hidden, attention),
+        "post_attention_layernorm": (hidden,),
+        "mlp.dense_h_to_4h": (ffn, hidden),
+        "mlp.dense_4h_to_h": (hidden, ffn),
+    }
+    modules = {f"layers.{n}.{name}": shape for n in range(layers) for name, shape in layer.items()}
+    modules["final_layernorm"] = (hidden,)
+    shapes: dict[str, Shape] = {WORD_EMBEDDINGS: (rows, hidden), _POSITIONS: (positions, hidden)}
+    for name, shape in modules.items():
+        shapes |= {f"{ENCODER}{name}.weight": shape, f"{ENCODER}{name}.bias": shape[:1]}
+    return shapes

@@ -1,0 +1,43 @@
+"""Running the converter, and reading what it wrote without going through it."""
+
+import shlex
+
+import torch
+
+from megatron import storage
+from megatron.tools import convert_checkpoint
+from tests.storage.helpers import read
+
+EMBEDDINGS = "model/language_model.embedding.word_embeddings.weight"
+
+
+def convert(load, save, to, flags=""):
+    convert_checkpoint.main(["--load", str(load), "--save", str(save), "--to", to, *flags.split()])
+    return save
+
+
+def quoted(path):
+    return shlex.quote(str(path))
+
+
+def rank_files(root):
+    """By rank folder. The files are the tests' own, so PyTorch's full unpickler is safe."""
+    paths = root.glob("*/mp_rank_*/model_optim_rng.pt")
+    return {path.parent.name: torch.load(path, weights_only=False) for path in paths}
+
+
+def stored(root):
+    """A checkpoint's tensors, in their own types, and its metadata."""
+    with storage.open_checkpoint(root) as checkpoint:
+        tensors = {n: read(checkpoint, n, checkpoint.dtype(n)) for n in checkpoint.shapes}
+        return tensors, checkpoint.metadata
+
+
+def snapshot(root):
+    return {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+def flip_a_byte(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)

@@ -1,0 +1,42 @@
+import subprocess
+import sys
+
+import pytest
+
+from megatron import cli
+from tests.support.paths import REFERENCE, ROOT
+
+# runpy warns if another test has already imported the tool.
+pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
+
+CHECKPOINT = REFERENCE / "gpt_run_blend/initial"
+
+
+def megatron(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["megatron", *map(str, arguments)])
+    cli.main()
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), ([], 2), (["convert"], 2)])
+def test_usage(monkeypatch, capsys, arguments, status):
+    with pytest.raises(SystemExit) as stop:
+        megatron(monkeypatch, *arguments)
+    assert stop.value.code == status
+    assert "usage: megatron" in "".join(capsys.readouterr())
+
+
+def test_commands_get_their_arguments(monkeypatch, capsys, tmp_path):
+    flags = ["--load", CHECKPOINT, "--save", tmp_path, "--to", "megatron"]
+    megatron(monkeypatch, "convert-checkpoint", *flags)
+    megatron(monkeypatch, "inspect-checkpoint", tmp_path)
+    assert "every byte matches its checksum" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_checkpoint_scripts_run_from_any_folder(tmp_path):
+    def run(script, *arguments):
+        command = [sys.executable, ROOT / "tools" / script, *arguments]
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
+
+    run("convert_checkpoint.py", "--load", CHECKPOINT, "--save", "out", "--to", "v2.5")
+    assert "v2.5, version 3.0" in run("inspect_checkpoint.py", "out").stdout
