@@ -46,9 +46,11 @@ def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Tensor, Tensor, Tens
 def loss_func(loss_mask: Tensor, output_tensor: Tensor) -> tuple[Any, ...]:
     """The mean loss of the unmasked tokens. `output_tensor` has each token's."""
     loss = (output_tensor.float() * loss_mask).sum() / loss_mask.sum().clamp(min=1)
-    if get_args().calculate_per_token_loss:
+    args = get_args()
+    if args.calculate_per_token_loss:
         # In proportion to the count of tokens, but near 1, so that fp16 loss scales keep working.
-        return loss, loss_mask.mean(), {"lm loss": loss}
+        weight = loss_mask.sum() / (args.micro_batch_size * args.seq_length)
+        return loss, weight, {"lm loss": loss}
     return loss, {"lm loss": loss}
 
 

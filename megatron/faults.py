@@ -10,21 +10,25 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from types import TracebackType
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import torch.distributed as dist
 
+from megatron.distributed import roll_call
 from megatron.errors import UsageError, format_error
 from megatron.launch import Launch, current_launch
 
-_POLL_SECONDS = 1.0
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.5
 _GRACE_SECONDS = 10.0
 _FAILURES, _REPORTED = "megatron/failures", "megatron/reported"
 
 _store: dist.Store | None = None
+_has_failed = False
 _outer_hook = sys.excepthook
 
 
@@ -42,8 +46,10 @@ def watch_other_ranks(store: dist.Store) -> None:
     def watch() -> None:
         with suppress(RuntimeError):  # the store goes with its host, which may just be done first
             while not finished.wait(_POLL_SECONDS):
-                if store.check([_REPORTED]):
-                    _exit()
+                if store.check([_FAILURES]):
+                    if store.check([_REPORTED]):
+                        _exit()
+                    roll_call.answer(store, _launch().rank, _has_failed)
 
     thread = threading.Thread(target=watch, name="megatron-fault-watch", daemon=True)
     thread.start()
@@ -51,54 +57,99 @@ def watch_other_ranks(store: dist.Store) -> None:
     atexit.register(finished.set)  # runs first
 
 
-def _on_uncaught(
-    kind: type[BaseException], error: BaseException, trace: TracebackType | None
-) -> None:
-    launch = Launch()
-    with suppress(UsageError):
-        launch = current_launch()
-    is_mistake = isinstance(error, UsageError)
-    if launch.world_size == 1 and not is_mistake:
-        _outer_hook(kind, error, trace)
-    elif launch.world_size == 1:
-        _report(error, launch)
-    elif _store is not None:
-        _report_if_first(_store, error, launch)
-    elif launch.local_rank == 0 or not is_mistake:
-        _report(error, launch)
+def fail(error: BaseException) -> NoReturn:
+    """Report `error` unless another rank reports one, and end this process. From any thread."""
+    global _has_failed
+    _has_failed = True
+    if _store is not None:
+        _report_if_first(_store, error)
+    elif _launch().local_rank == 0 or not isinstance(error, UsageError):
+        _print(_describe(error))
     else:
         # Before the ranks connect, a mistake lies in the flags or in a host's files, so this
         # host's first rank has met it too. The launcher would stop that one, perhaps before it has
         # printed, if this one left at once.
         time.sleep(_GRACE_SECONDS)
-    if launch.world_size > 1:
-        _exit()
+    _exit()
 
 
-def _report_if_first(store: dist.Store, error: BaseException, launch: Launch) -> None:
-    try:
-        if store.add(_FAILURES, 1) > 1:
-            store.wait([_REPORTED], timedelta(seconds=_GRACE_SECONDS))
-            return
-    except RuntimeError:
-        pass  # with no store to ask, better twice than never
-    _report(error, launch)
-    with suppress(RuntimeError):
-        store.set(_REPORTED, "")
-
-
-def _report(error: BaseException, launch: Launch) -> None:
-    if isinstance(error, UsageError):
-        text = format_error(error) + "\n"
+def _on_uncaught(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    if _launch().world_size > 1:
+        fail(error)
+    elif isinstance(error, UsageError):
+        _print(_describe(error))
     else:
-        text = f"rank {launch.rank} failed:\n" + "".join(traceback.format_exception(error))
-    print(text, end="", file=sys.stderr, flush=True)
+        _outer_hook(kind, error, trace)
+
+
+def _launch() -> Launch:
+    with suppress(UsageError):
+        return current_launch()
+    return Launch()
+
+
+def _report_if_first(store: dist.Store, error: BaseException) -> None:
+    failures = _ask(lambda: store.add(_FAILURES, 1))
+    if failures is not None and failures > 1:
+        time.sleep(2 * _GRACE_SECONDS)  # the watch ends this process once the first has reported
+    if roll_call.is_communication_error(error):
+        _print(_describe_wait(error, None if failures is None else store))
+    else:
+        _print(_describe(error))
+    if failures is not None:
+        _ask(lambda: store.set(_REPORTED, ""))
+
+
+def _ask(question: Callable[[], T]) -> T | None:
+    """The store's answer, or None. Across a cut link a call would block for many minutes."""
+    answers: list[T] = []
+
+    def ask() -> None:
+        with suppress(RuntimeError):
+            answers.append(question())
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_GRACE_SECONDS)
+    return answers[0] if answers else None
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, UsageError):
+        return format_error(error)
+    return f"rank {_launch().rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
+
+
+def _describe_wait(error: BaseException, store: dist.Store | None) -> str:
+    launch = _launch()
+    others = [rank for rank in range(launch.world_size) if rank != launch.rank]
+    whom = store and _ask(lambda: roll_call.whom_they_wait_for(store, others))
+    whom = whom or f"rank 0's host, {launch.master_addr}, which is gone or cut off"
+    timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
+    how = "longer than --distributed-timeout-minutes" if timed_out else "in vain"
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if f"{os.sep}torch{os.sep}" not in frame.filename]
+    place = f"It waited in {own[-1].name}() at {own[-1].filename}:{own[-1].lineno}. " if own else ""
+    return format_error(
+        RuntimeError(
+            f"rank {launch.rank} waited {how} for {whom}.\n"
+            f"{place}PyTorch says: {str(error).splitlines()[0]}\n"
+            "Once that is put right, start the job again to resume from its last checkpoint."
+        )
+    )
+
+
+def _print(text: str) -> None:
+    print(text + "\n", end="", file=sys.stderr, flush=True)
 
 
 def _exit() -> NoReturn:
     """Leave without the interpreter's clean-up, which may wait for ranks that never answer."""
     with suppress(OSError):
         sys.stdout.flush()
-    if _store is not None and current_launch().rank == 0:
-        time.sleep(2 * _POLL_SECONDS)  # it may host the store, where the others have yet to look
+    hosts_store = _launch().rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if _store is not None and hosts_store:
+        time.sleep(3 * _POLL_SECONDS)  # until the others have seen the report
     os._exit(1)

@@ -11,6 +11,7 @@ from megatron.console import is_last_rank
 from megatron.errors import UsageError
 from megatron.metrics import MetricsFile
 from megatron.microbatches import NumMicroBatchesCalculator, build_num_microbatches_calculator
+from megatron.stopping import AutoResume
 from megatron.timers import Timers
 from megatron.tokenizer import Tokenizer, build_tokenizer
 
@@ -144,8 +145,9 @@ def get_metrics_file() -> MetricsFile | None:
     return _get("the metrics file").metrics_file
 
 
-def get_adlr_autoresume() -> None:
-    """None, as in v2.5 without `--adlr-autoresume`, a flag that is refused here."""
+def get_adlr_autoresume() -> AutoResume | None:
+    """The stop request, given `--adlr-autoresume`. Otherwise None."""
+    return AutoResume() if _globals is not None and _globals.args.adlr_autoresume else None
 
 
 def get_num_microbatches() -> int:

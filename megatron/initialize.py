@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from megatron.console import print_rank_0
 from megatron.distributed.rendezvous import connect
 from megatron.errors import UsageError
 from megatron.global_vars import (
+    get_adlr_autoresume,
     get_args,
     get_own_args,
     get_tensorboard_writer,
@@ -58,10 +60,11 @@ def _finish(args: Namespace) -> None:
     launch = current_launch()
     if args.local_rank is None:
         args.local_rank = launch.local_rank
+    timeout = timedelta(minutes=args.distributed_timeout_minutes)
     if not dist.is_initialized():
         backend = _backend(args, launch)
         device.select(args.local_rank)
-        store = connect(launch, backend)
+        store = connect(launch, backend, timeout)
         faults.report_errors_briefly()  # PyTorch has just put a hook of its own in front
         if args.world_size > 1:
             faults.watch_other_ranks(store)
@@ -71,12 +74,15 @@ def _finish(args: Namespace) -> None:
             args.tensor_model_parallel_size,
             args.pipeline_model_parallel_size,
             args.virtual_pipeline_model_parallel_size,
+            timeout,
         )
     # NCCL wants all of a group's ranks in its first operation, and sends involve only two.
     dist.all_reduce(
         torch.zeros(1, device=device.current()), group=mpu.get_pipeline_model_parallel_group()
     )
 
+    if (autoresume := get_adlr_autoresume()) is not None:
+        autoresume.init()
     print_arguments(get_args())
     _prepare_device(args, launch)
     mpu.model_parallel_cuda_manual_seed(args.seed)

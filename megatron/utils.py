@@ -17,6 +17,7 @@ from megatron.optimizer.norms import global_norm
 __all__ = [
     "average_losses_across_data_parallel_group",
     "calc_params_l2_norm",
+    "check_adlr_autoresume_termination",
     "get_ltor_masks_and_position_ids",
     "print_params_min_max_norm",
     "report_memory",
@@ -42,6 +43,15 @@ def calc_params_l2_norm(model: nn.Module | Sequence[nn.Module]) -> float:
     """The norm of the whole logical model's weights. All ranks call this together."""
     chunks = model if isinstance(model, nn.Module) else nn.ModuleList(model)
     return global_norm(((placement_of(p), p) for p in chunks.parameters()), across_replicas=False)
+
+
+def check_adlr_autoresume_termination(
+    iteration: int, model: Sequence[nn.Module], optimizer: Any, lr_scheduler: Any
+) -> None:
+    """For a script's own loop: save and exit if any rank was asked to stop. All ranks call it."""
+    from megatron.training.saves import exit_if_asked  # which imports this module
+
+    exit_if_asked(iteration, model, optimizer, lr_scheduler)
 
 
 def average_losses_across_data_parallel_group(losses: Iterable[Tensor]) -> Tensor:

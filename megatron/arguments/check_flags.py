@@ -20,7 +20,11 @@ _REQUIRED = (
 # Each of these needs at least one of the others.
 _NEEDS = {
     "save": ("save_interval",),
+    "async_save": ("save",),
+    "keep_last_n_checkpoints": ("save",),
+    "save_best": ("save",),
     "finetune": ("load",),
+    "ckpt_step": ("load",),
     "loss_scale": ("fp16", "bf16"),
     "fp32_residual_connection": ("fp16", "bf16"),
     "fp16_lm_cross_entropy": ("fp16",),

@@ -86,11 +86,6 @@ REFUSALS = (
             integer("--indexer-log-interval", 1000),
         ),
     ),
-    Refusal(
-        "needs NVIDIA's internal autoresume service, which this package does not use",
-        (switch("--adlr-autoresume"), integer("--adlr-autoresume-interval", 1000)),
-        "Remove the flag. To save and stop before a time limit, use --exit-duration-in-mins.",
-    ),
 )
 
 

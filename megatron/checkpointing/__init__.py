@@ -12,7 +12,7 @@ from megatron.checkpointing.paths import (
     get_checkpoint_name,
     get_checkpoint_tracker_filename,
 )
-from megatron.checkpointing.saving import save_checkpoint
+from megatron.checkpointing.saving import save_checkpoint, wait_for_saves
 
 __all__ = [
     "check_checkpoint_args",
@@ -24,4 +24,5 @@ __all__ = [
     "load_checkpoint",
     "save_checkpoint",
     "set_checkpoint_version",
+    "wait_for_saves",
 ]

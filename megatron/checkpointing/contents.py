@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron import mpu
 from megatron.distributed import tied_weight
+from megatron.distributed.collectives import from_all_ranks
 from megatron.mpu.placements import placements
 from megatron.optimizer import MegatronOptimizer
 from megatron.placement import Placement
@@ -40,8 +39,7 @@ def model_pieces(model: Sequence[nn.Module] | nn.Module) -> list[Piece]:
     tied = tied_weight(chunks)
     names = [place.name for _, place, tensor in staged if tensor is not tied or rank == 0]
     tied_name = next((place.name for _, place, tensor in staged if tensor is tied), "")
-    gathered: list[Any] = [None] * ranks
-    dist.all_gather_object(gathered, (names, tied_name), mpu.get_pipeline_model_parallel_group())
+    gathered = from_all_ranks((names, tied_name), mpu.get_pipeline_model_parallel_group())
     uses = Counter(name for their_names, _ in gathered for name in their_names)
 
     pieces = []

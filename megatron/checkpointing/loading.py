@@ -2,20 +2,23 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron import mpu, storage
 from megatron.checkpointing.compatibility import check_checkpoint_args, set_checkpoint_version
 from megatron.checkpointing.contents import Piece, model_pieces, of_kind, optimizer_state
+from megatron.checkpointing.position import restore_position
+from megatron.checkpointing.recovery import read_newest_whole
+from megatron.checkpointing.saving import wait_for_saves
 from megatron.checkpointing.vocabulary import check_rows
 from megatron.console import print_rank_0
+from megatron.distributed.collectives import from_all_ranks
 from megatron.errors import UsageError
-from megatron.global_vars import get_own_args, update_num_microbatches
-from megatron.mpu.random import get_dropout_seed, set_dropout_seed
+from megatron.global_vars import get_own_args
 from megatron.optimizer import MegatronOptimizer
 from megatron.placement import Placement
 
@@ -33,54 +36,51 @@ def load_checkpoint(
     `strict` demands that the model and the checkpoint have the same tensors.
     """
     args = get_own_args()
-    checkpoint = _open(getattr(args, load_arg), f"--{load_arg.replace('_', '-')}")
-    if checkpoint is None:
-        return 0
-    with checkpoint:
-        saved = checkpoint.metadata
-        check_checkpoint_args(Namespace(**saved["args"]))
-        set_checkpoint_version(saved["checkpoint_version"])
-        weights = model_pieces(model)
-        _load_weights(checkpoint, weights, strict)
+    root, flag = getattr(args, load_arg), f"--{load_arg.replace('_', '-')}"
+    wait_for_saves()
+    weights = model_pieces(model)
+    own_names = {placement.name for placement, _ in weights}
+    names = set().union(*from_all_ranks(own_names, mpu.get_pipeline_model_parallel_group()))
+
+    def read(checkpoint: storage.Checkpoint) -> None:
+        check_checkpoint_args(Namespace(**checkpoint.metadata["args"]))
+        resumes = not (args.finetune or checkpoint.release or args.no_load_optim)
+        if resumes and lr_scheduler is not None and not args.no_load_lr_scheduler:
+            lr_scheduler.load_state_dict(_state(checkpoint, "lr_scheduler"))
+        _load_weights(checkpoint, weights, names if strict else None)
         if optimizer is not None:
             optimizer.reload_model_params()
-        if args.finetune or checkpoint.release:
-            print_rank_0(f"> loaded the weights of {checkpoint.folder}; the run starts at 0")
-            return 0
-        if not args.no_load_optim:
-            if lr_scheduler is not None:
-                lr_scheduler.load_state_dict(_state(checkpoint, "lr_scheduler"))
-            if optimizer is not None:
+            if resumes and not args.no_load_optimizer_state:
                 _load_optimizer(checkpoint, weights, optimizer)
-        _restore_position(args, saved)
-    print_rank_0(f"> resumed from {checkpoint.folder} at iteration {saved['iteration']}")
-    return saved["iteration"]
 
-
-def _open(root: str | None, flag: str) -> storage.Checkpoint | None:
-    args = get_own_args()
-    checkpoint = storage.open_checkpoint(root, args.num_attention_heads) if root else None
-    found: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(found, checkpoint and checkpoint.folder.name)
-    if odd := [rank for rank, name in enumerate(found) if name != found[0]]:
-        raise UsageError(
-            f"in {flag} {root}, rank 0 finds {found[0] or 'nothing'} and rank {odd[0]} finds "
-            f"{found[odd[0]] or 'nothing'}.\nName a folder on storage that all hosts share."
-        )
-    if checkpoint is None and args.finetune:
-        raise UsageError(
-            f"--finetune needs weights, and {flag} {root} holds no checkpoint.\n"
-            f"Name the folder that has {storage.tracker_path('').name}."
-        )
+    step = args.ckpt_step if load_arg == "load" else None
+    checkpoint = read_newest_whole(root, step, read) if root else None
     if checkpoint is None:
+        if args.finetune:
+            raise UsageError(
+                f"--finetune needs weights, and {flag} {root} holds no checkpoint.\n"
+                f"Name the folder that has {storage.tracker_path('').name}."
+            )
         print_rank_0(f"warning: {flag} {root} holds no checkpoint; starting from random weights.")
-    return checkpoint
+        return 0
+
+    set_checkpoint_version(checkpoint.metadata["checkpoint_version"])
+    if args.finetune or checkpoint.release:
+        print_rank_0(f"> loaded the weights of {checkpoint.folder}; the run starts at 0")
+        return 0
+    iteration = checkpoint.metadata["iteration"]
+    in_place = bool(args.save) and checkpoint.folder.parent.resolve() == Path(args.save).resolve()
+    restore_position(checkpoint.metadata, in_place)
+    print_rank_0(f"> resumed from {checkpoint.folder} at iteration {iteration}")
+    return iteration
 
 
-def _load_weights(checkpoint: storage.Checkpoint, weights: Sequence[Piece], strict: bool) -> None:
+def _load_weights(
+    checkpoint: storage.Checkpoint, weights: Sequence[Piece], expected: set[str] | None
+) -> None:
     stored = {name[len("model/") :] for name in checkpoint.shapes if name.startswith("model/")}
-    if strict:
-        _check_names(checkpoint, stored, {placement.name for placement, _ in weights})
+    if expected is not None:
+        _check_names(checkpoint, stored, expected)
     check_rows(checkpoint, weights)
     for placement, tensor in weights:
         if placement.name in stored:
@@ -94,13 +94,10 @@ def _most_exact(checkpoint: storage.Checkpoint, placement: Placement, tensor: Te
     return master if wanted else of_kind("model", placement)
 
 
-def _check_names(checkpoint: storage.Checkpoint, stored: set[str], own: set[str]) -> None:
-    stages: list[Any] = [None] * mpu.get_pipeline_model_parallel_world_size()
-    dist.all_gather_object(stages, own, mpu.get_pipeline_model_parallel_group())
-    wanted = set().union(*stages)
+def _check_names(checkpoint: storage.Checkpoint, stored: set[str], wanted: set[str]) -> None:
     problems = [
         f"{what} {_some(names)}"
-        for what, names in (("lacks", wanted - stored), ("has no place in it for", stored - wanted))
+        for what, names in (("lacks", wanted - stored), ("also has", stored - wanted))
         if names
     ]
     if problems:
@@ -131,7 +128,7 @@ def _load_optimizer(
     if state["type"] != optimizer.config.optimizer:
         raise UsageError(
             f"--optimizer is {optimizer.config.optimizer} but the checkpoint has {state['type']}.\n"
-            "Add --no-load-optim to start the new optimizer afresh."
+            "Add --no-load-optimizer-state to start the new optimizer afresh."
         )
     kinds = {name.partition("/")[0] for name in checkpoint.shapes}
     for kind, placement, tensor in optimizer_state(weights, optimizer):
@@ -144,28 +141,3 @@ def _load_optimizer(
     optimizer.set_steps(state["step"])
     if optimizer.grad_scaler is not None and state["grad_scaler"]:
         optimizer.grad_scaler.load_state_dict(state["grad_scaler"])
-
-
-def _restore_position(args: Namespace, saved: dict[str, Any]) -> None:
-    args.consumed_train_samples = saved["consumed_train_samples"]
-    args.consumed_valid_samples = saved["consumed_valid_samples"]
-    update_num_microbatches(args.consumed_train_samples)
-    uses_saved_seed = saved["rng"] is not None and not args.no_load_rng
-    set_dropout_seed(saved["rng"]["seed"] if uses_saved_seed else get_dropout_seed())
-    _warn_of_another_order(args, saved["args"])
-
-
-def _warn_of_another_order(args: Namespace, saved: dict[str, Any]) -> None:
-    """The order of the samples is a function of these settings, and of nothing else."""
-    names = ["data_path", "split", "seed", "seq_length", "dataloader_type"]
-    if args.dataloader_type == "cyclic":
-        names.append("data_sharding")
-        names += ["data_parallel_size", "micro_batch_size"] if args.data_sharding else []
-    changed = [
-        name for name in names if saved.get(name, getattr(args, name)) != getattr(args, name)
-    ]
-    if changed:
-        print_rank_0(
-            f"warning: {', '.join(changed)} changed since the checkpoint, so samples may come in "
-            "another order, and some may be repeated or skipped."
-        )

@@ -1,9 +1,9 @@
-"""Writing a checkpoint."""
+"""What a checkpoint holds, and the folder that it goes to."""
 
 import json
-import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +13,34 @@ from torch import nn
 
 from megatron import mpu, storage
 from megatron.checkpointing.compatibility import CHECKPOINT_VERSION
-from megatron.checkpointing.contents import model_pieces, of_kind, optimizer_state
+from megatron.checkpointing.contents import Piece, model_pieces, of_kind, optimizer_state
 from megatron.checkpointing.paths import shard_file
+from megatron.checkpointing.writing import BackgroundWriter, Save, write, writers_group
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
-from megatron.global_vars import get_args, get_tokenizer_size
+from megatron.global_vars import get_args, get_own_args, get_tokenizer_size
 from megatron.mpu.random import get_dropout_seed
 from megatron.optimizer import MegatronOptimizer
 
+_background = BackgroundWriter()
 
-def check_save_folder() -> None:
-    """Fail now, rather than at the first save, if `--save` cannot be written."""
+
+def claim_save_folder() -> None:
+    """Fail now, not at the first save, if `--save` is not writable or is another job's."""
     save = get_args().save
-    if save and dist.get_rank() == 0:
-        try:
-            Path(save).mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=save).close()
-        except OSError as error:
-            raise UsageError(
-                f"cannot write to --save {save}: {error.strerror}.\n"
-                "Name a folder that you can write to."
-            ) from None
+    if save and dist.get_rank() == 0 and not storage.lock_folder(save):
+        print_rank_0(f"warning: {save} has no file locks, so a second job there would go unseen.")
+
+
+def prepare_saving(model: Sequence[nn.Module], optimizer: MegatronOptimizer | None) -> None:
+    """Take the host memory that `--async-save` needs. All ranks call this together."""
+    if get_own_args().async_save:
+        _background.reserve(_pieces(model, optimizer))
+
+
+def wait_for_saves() -> None:
+    """Return once the checkpoint that `--async-save` is writing, if any, is whole."""
+    _background.wait()
 
 
 def save_checkpoint(
@@ -42,44 +49,52 @@ def save_checkpoint(
     optimizer: MegatronOptimizer | None,
     lr_scheduler: Any,
 ) -> None:
-    """Save under `--save`, and then point the tracker there. All ranks call this together."""
-    args = get_args()
+    """Save under `--save`, and then point the tracker there. All ranks call this together.
+
+    With `--async-save` it returns once the state has been copied.
+    """
+    args = get_own_args()
     if not args.save:
         raise UsageError("there is no folder to save a checkpoint in.\nAdd --save.")
+    if dist.get_rank() == 0:
+        storage.lock_folder(args.save)
     if args.no_save_optim:
         optimizer = lr_scheduler = None
+    pieces = _pieces(model, optimizer)
+    best = getattr(args, "best_validation", None)
+    timeout = timedelta(minutes=args.distributed_timeout_minutes)
+    save = Save(
+        root=Path(args.save),
+        iteration=iteration,
+        file=shard_file() if mpu.get_data_parallel_rank() == 0 else None,
+        pieces=pieces,
+        metadata=_metadata(iteration, optimizer, lr_scheduler),
+        is_best=best is not None and best["iteration"] == iteration,
+        keep=args.keep_last_n_checkpoints,
+        group=writers_group(dist.group.WORLD, timeout),
+    )
+    if args.async_save:
+        _background.start(save)
+    else:
+        write(save)
+    args.saved_iteration = iteration
+
+
+def _pieces(model: Sequence[nn.Module], optimizer: MegatronOptimizer | None) -> list[Piece]:
+    """What this rank writes. All replicas are equal, so only the first has anything."""
+    optimizer = None if get_args().no_save_optim else optimizer
     if not isinstance(optimizer, MegatronOptimizer | None):
         raise UsageError(
             f"a checkpoint cannot hold the state of {type(optimizer).__name__}.\n"
             "Build the optimizer with get_megatron_optimizer(), or add --no-save-optim."
         )
-    final = storage.iteration_folder(args.save, iteration)
-    staging = storage.staging_folder(final)
-    first = dist.get_rank() == 0
-    if first:
-        storage.prepare_staging(final)
-    dist.barrier()
-
-    if mpu.get_data_parallel_rank() == 0:
-        if not staging.is_dir():
-            raise UsageError(
-                f"rank {dist.get_rank()} does not see {staging}, which rank 0 has made.\n"
-                "Give --save a folder on storage that all hosts share."
-            )
-        weights = model_pieces(model)
-        pieces = [(of_kind("model", placement), tensor) for placement, tensor in weights]
-        for kind, placement, tensor in optimizer_state(weights, optimizer) if optimizer else ():
-            pieces.append((of_kind(kind, placement), tensor))
-        record = storage.write_shard(staging, shard_file(), pieces)
-        group = mpu.get_model_parallel_group()
-        records: list[Any] = [None] * group.size()
-        dist.gather_object(record, records if first else None, dst=0, group=group)
-        if first:
-            storage.write_manifest(staging, records, _metadata(iteration, optimizer, lr_scheduler))
-            storage.commit(final)
-            storage.write_tracker(args.save, iteration)
-    dist.barrier()
-    print_rank_0(f"> saved iteration {iteration} in {final}")
+    if mpu.get_data_parallel_rank() > 0:
+        return []
+    weights = model_pieces(model)
+    pieces = [(of_kind("model", placement), tensor) for placement, tensor in weights]
+    for kind, placement, tensor in optimizer_state(weights, optimizer) if optimizer else ():
+        pieces.append((of_kind(kind, placement), tensor))
+    return pieces
 
 
 def _metadata(

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 
 from megatron import storage
 from megatron.checkpointing.contents import Piece
@@ -20,14 +21,23 @@ def keep_saved_rows(args: Namespace) -> None:
     if args.mask_padded_vocab or args.padded_vocab_size is None:
         return
     args.trained_vocab_size = args.padded_vocab_size
-    checkpoint = storage.open_checkpoint(args.load, args.num_attention_heads) if args.load else None
-    if checkpoint is None:
+    rows = _saved_rows(args) if args.load else None
+    if rows is None:
         return
-    with checkpoint:
-        rows = checkpoint.shapes.get(f"model/{_EMBEDDING}", (args.padded_vocab_size,))[0]
     if rows >= (get_tokenizer_size() or 0):  # too few are reported when they are loaded
         ranks = args.tensor_model_parallel_size
         args.trained_vocab_size, args.padded_vocab_size = rows, -(-rows // ranks) * ranks
+
+
+def _saved_rows(args: Namespace) -> int | None:
+    for path in (args.load, *storage.fallbacks(args.load, args.ckpt_step)):
+        with suppress(storage.DamagedCheckpointError):  # loading reports that
+            checkpoint = storage.open_checkpoint(path, args.num_attention_heads, args.ckpt_step)
+            if checkpoint is None:
+                return None
+            with checkpoint:
+                return checkpoint.shapes.get(f"model/{_EMBEDDING}", (None,))[0]
+    return None
 
 
 def check_rows(checkpoint: storage.Checkpoint, weights: Sequence[Piece]) -> None:

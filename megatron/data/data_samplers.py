@@ -1,6 +1,6 @@
 """Which entries of a data set each data-parallel rank reads, and the loader that fetches them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from megatron import device, mpu
 from megatron.data._settings import setting
+from megatron.data._workers import leave_signals_to_the_rank
 from megatron.errors import UsageError
 
 __all__ = [
@@ -228,14 +229,32 @@ def build_pretraining_data_loader(
             f"--dataloader-type {dataloader_type} is unknown.\nChoose single or cyclic."
         )
 
+    return make_loader(
+        dataset,
+        sampler,
+        num_workers,
+        seed=setting("seed", seed, 0) + data_parallel_rank,
+        persistent=dataloader_type == "cyclic",
+    )
+
+
+def make_loader(
+    dataset: Any,
+    microbatches: Iterable[list[int]],
+    num_workers: int,
+    seed: int,
+    persistent: bool = False,
+) -> DataLoader[Any]:
+    """A loader of the given entries. `seed` is for its workers' generators."""
     # Without a generator of its own, every new iterator would draw from the global one.
     # PyTorch adds each worker's number to the seed that it draws from this.
-    generator = torch.Generator().manual_seed(setting("seed", seed, 0) + data_parallel_rank)
+    generator = torch.Generator().manual_seed(seed)
     return _Loader(
         dataset,
-        batch_sampler=sampler,
+        batch_sampler=microbatches,
         num_workers=num_workers,
-        persistent_workers=num_workers > 0 and dataloader_type == "cyclic",
+        persistent_workers=num_workers > 0 and persistent,
         pin_memory=device.is_accelerator(),
         generator=generator,
+        worker_init_fn=leave_signals_to_the_rank,
     )

@@ -53,6 +53,7 @@ class GPTDataset(Dataset[dict[str, np.ndarray]]):
         self.name = name
         self.data_prefix = data_prefix
         self.indexed_dataset = indexed_dataset
+        self._seed = seed
         self._vocab_size = setting("trained_vocab_size", vocab_size)
 
         documents, sizes = np.asarray(documents, np.int64), indexed_dataset.sizes
@@ -69,6 +70,19 @@ class GPTDataset(Dataset[dict[str, np.ndarray]]):
             entries=self.plan.epochs * len(documents) + self.plan.samples,
             cache_path=cache_path,
             data_prefix=data_prefix,
+        )
+
+    def one_epoch(self) -> "GPTDataset":
+        """The samples of a single pass over the same documents."""
+        return GPTDataset(
+            self.name,
+            self.data_prefix,
+            np.unique(self.doc_idx),
+            self.indexed_dataset,
+            num_samples=1,
+            seq_length=self.plan.seq_length,
+            seed=self._seed,
+            vocab_size=self._vocab_size,
         )
 
     @property

@@ -5,6 +5,7 @@ and run on its own.
 """
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -29,6 +30,7 @@ def initialize_model_parallel(
     tensor_model_parallel_size_: int = 1,
     pipeline_model_parallel_size_: int = 1,
     virtual_pipeline_model_parallel_size_: int | None = None,
+    timeout: timedelta | None = None,
 ) -> None:
     """Make the groups. All ranks call this together, once `torch.distributed` is initialized."""
     assert dist.is_initialized(), "initialize torch.distributed before the model-parallel groups"
@@ -38,15 +40,17 @@ def initialize_model_parallel(
     )
     groups = layout.groups()
     for kind, member_lists in groups.items():
-        _make_groups(kind, member_lists)
-    _make_groups("pipeline control", groups["pipeline"], backend="gloo")
+        _make_groups(kind, member_lists, timeout)
+    _make_groups("pipeline control", groups["pipeline"], timeout, backend="gloo")
     if virtual_pipeline_model_parallel_size_ is not None:
         _state.chunk, _state.chunks = 0, virtual_pipeline_model_parallel_size_
 
 
-def _make_groups(kind: str, member_lists: list[list[int]], backend: str | None = None) -> None:
+def _make_groups(
+    kind: str, member_lists: list[list[int]], timeout: timedelta | None, backend: str | None = None
+) -> None:
     for members in member_lists:
-        group = dist.new_group(members, backend=backend)  # non-members must call it too
+        group = dist.new_group(members, timeout, backend=backend)  # non-members must call it too
         if dist.get_rank() in members:
             _state.groups[kind], _state.members[kind] = group, members
             _state.ranks[kind], _state.sizes[kind] = members.index(dist.get_rank()), len(members)

@@ -5,22 +5,37 @@ Nothing here communicates. A save is `prepare_staging` on one rank, `write_shard
 """
 
 from megatron.storage.checkpoint import Checkpoint
-from megatron.storage.folders import commit, iteration_folder, prepare_staging, staging_folder
+from megatron.storage.files import DamagedCheckpointError
+from megatron.storage.folders import (
+    commit,
+    iteration_folder,
+    mark_damaged,
+    prepare_staging,
+    prune,
+    staging_folder,
+)
 from megatron.storage.legacy.names import flatten_model_state
 from megatron.storage.legacy.query_key_value import reorder_query_key_value
+from megatron.storage.lock import lock_folder
 from megatron.storage.manifest import write_manifest
-from megatron.storage.opening import open_checkpoint
+from megatron.storage.opening import fallbacks, find_save, open_checkpoint
 from megatron.storage.shard import ShardRecord, write_shard
 from megatron.storage.tracker import read_tracker, tracker_path, write_tracker
 
 __all__ = [
     "Checkpoint",
+    "DamagedCheckpointError",
     "ShardRecord",
     "commit",
+    "fallbacks",
+    "find_save",
     "flatten_model_state",
     "iteration_folder",
+    "lock_folder",
+    "mark_damaged",
     "open_checkpoint",
     "prepare_staging",
+    "prune",
     "read_tracker",
     "reorder_query_key_value",
     "staging_folder",

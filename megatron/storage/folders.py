@@ -5,11 +5,16 @@ Beside a final name such as `iter_0000100`, three others exist for a moment duri
 - `incomplete_iter_0000100/` is being written or deleted, and is never read.
 - `replaced_iter_0000100/` is a whole, older save. It is read while the final name is vacant.
 - `untracked_iter_0000100` is an empty file that marks a first save whose tracker is still to come.
+
+A save that was found damaged is never deleted. It is marked by a file `DAMAGED`, and when its name
+is needed again it becomes `damaged_iter_0000100/`.
 """
 
 import os
 import re
 import shutil
+from collections.abc import Container
+from itertools import chain, count
 from pathlib import Path
 
 from megatron.storage.files import sync_folder, writing
@@ -19,6 +24,7 @@ RELEASE = "release"
 ITERATION_NAME = re.compile(r"iter_[0-9]+")
 
 _INCOMPLETE, _REPLACED, _UNTRACKED = "incomplete_", "replaced_", "untracked_"
+_DAMAGE_MARK = "DAMAGED"
 
 
 def iteration_folder(root: str | Path, iteration: int, release: bool = False) -> Path:
@@ -81,6 +87,35 @@ def saved_folders(root: Path) -> list[Path]:
     return sorted(filter(locate, finals), key=lambda final: (len(final.name), final.name))
 
 
+def iteration_of(folder: Path) -> int | None:
+    """The iteration in a folder's name. None for a release."""
+    match = ITERATION_NAME.search(folder.name)
+    return int(match[0].removeprefix("iter_")) if match else None
+
+
+def mark_damaged(folder: Path, problem: str) -> None:
+    with writing(folder):
+        (folder / _DAMAGE_MARK).write_text(problem + "\n", encoding="utf-8")
+
+
+def prune(root: Path, newest: int, keep: int, protected: Container[object]) -> None:
+    """Of the saves up to iteration `newest`, delete all but the last `keep`.
+
+    Protected iterations, a release and damaged saves stay, and the last two kinds do not count.
+    """
+    with writing(root):
+        saves = [
+            final
+            for final in saved_folders(root)
+            if final.name != RELEASE
+            and (iteration_of(final) or 0) <= newest
+            and not (final / _DAMAGE_MARK).exists()
+        ]
+        for final in saves[:-keep]:
+            if iteration_of(final) not in protected:
+                _discard(final, final)
+
+
 def describe_saves(root: Path) -> str:
     """The saves in `root`, for an error message."""
     names = [final.name for final in saved_folders(root)]
@@ -109,8 +144,18 @@ def _finals(root: Path, prefix: str) -> list[Path]:
 
 
 def _discard_replaced(final: Path) -> None:
+    replaced = _sibling(_REPLACED, final)
+    if (replaced / _DAMAGE_MARK).exists():
+        prefixes = chain(["damaged_"], (f"damaged{number}_" for number in count(2)))
+        names = (_sibling(prefix, final) for prefix in prefixes)
+        replaced.rename(next(name for name in names if not name.exists()))
+    else:
+        _discard(replaced, final)
+
+
+def _discard(folder: Path, final: Path) -> None:
     # A half-deleted folder must not have a name that readers trust.
-    _remove(_sibling(_REPLACED, final).rename(staging_folder(final)))
+    _remove(folder.rename(staging_folder(final)))
 
 
 def _remove(folder: Path) -> None:

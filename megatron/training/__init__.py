@@ -3,7 +3,8 @@
 from megatron.training.data import build_train_valid_test_data_iterators, cyclic_iter
 from megatron.training.evaluation import evaluate, evaluate_and_print_results
 from megatron.training.log import print_datetime, training_log
-from megatron.training.loop import pretrain, save_checkpoint_and_time, train
+from megatron.training.loop import pretrain, train
+from megatron.training.saves import save_checkpoint_and_time
 from megatron.training.setup import (
     get_learning_rate_scheduler,
     get_model,

@@ -1,23 +1,22 @@
 """From the job's data sets to this rank's iterators, positioned where the run is."""
 
-from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import ConcatDataset, Dataset
 
 from megatron import device, mpu
-from megatron.console import print_rank_0
 from megatron.data.blendable_dataset import BlendableDataset
 from megatron.data.data_samplers import build_pretraining_data_loader
 from megatron.data.gpt_dataset import GPTDataset
 from megatron.errors import UsageError
-from megatron.global_vars import get_args
+from megatron.global_vars import get_args, get_own_args
+from megatron.training.data_requests import DatasetProvider, datasets_for_run, train_samples_needed
+from megatron.training.fixed_samples import FixedSamples
 
-DatasetProvider = Callable[[list[int]], Sequence[Any]]
-
-_SPLITS = ("train", "valid", "test")
+_REMEDY = "Shorten the run, or use --dataloader-type cyclic to go through the data again."
 
 
 def cyclic_iter(iter: Iterable[Any]) -> Iterator[Any]:
@@ -31,13 +30,6 @@ def cyclic_iter(iter: Iterable[Any]) -> Iterator[Any]:
             raise UsageError("there is no data to cycle through.")
 
 
-def requested_samples(args: Namespace) -> list[int]:
-    """How many train, validation and test samples the whole run needs. The order depends on it."""
-    evaluation = args.eval_iters * args.global_batch_size
-    train = args.train_samples or args.train_iters * args.global_batch_size
-    return [train, (args.train_iters // args.eval_interval + 1) * evaluation, evaluation]
-
-
 def build_train_valid_test_data_iterators(
     build_train_valid_test_datasets_provider: DatasetProvider,
 ) -> tuple[Any, Any, Any]:
@@ -48,16 +40,8 @@ def build_train_valid_test_data_iterators(
     args = get_args()
     iterators: list[Iterator[Any] | None] = [None, None, None]
     if mpu.get_tensor_model_parallel_rank() == 0:
-        requests = requested_samples(args)
-        print_rank_0("> samples requested: " + ", ".join(map("{} {:,}".format, _SPLITS, requests)))
-        datasets = build_train_valid_test_datasets_provider(list(requests))
-        consumed = [args.consumed_train_samples, args.consumed_valid_samples, 0]
-        iterators = [
-            _iterator(split, dataset, start) if request else None
-            for split, dataset, start, request in zip(
-                _SPLITS, datasets, consumed, requests, strict=True
-            )
-        ]
+        train, valid, test = datasets_for_run(build_train_valid_test_datasets_provider)
+        iterators = [_train(train), _valid(valid), _evaluation(test, consumed=0)]
 
     present = torch.tensor([int(it is not None) for it in iterators], device=device.current())
     source = mpu.get_tensor_model_parallel_src_rank()
@@ -66,18 +50,51 @@ def build_train_valid_test_data_iterators(
     return iterators[0], iterators[1], iterators[2]
 
 
-def _iterator(split: str, dataset: Any, consumed: int) -> Iterator[Any] | None:
+def _train(dataset: Any) -> Iterator[Any] | None:
+    args = get_args()
     if dataset is None:
         return None
-    args = get_args()
-    workers = _workers(dataset)
+    consumed, workers = args.consumed_train_samples, _workers(dataset)
     if args.dataloader_type == "cyclic":
         return cyclic_iter(_loader(dataset, consumed, workers))
-    if split != "train":
-        return _lazily(_loader(_Repeated(dataset), consumed, workers))
-    if getattr(args, "iteration", 0) < args.train_iters:
-        _check_length(args, len(dataset), consumed)
+    needed = train_samples_needed(args)
+    if len(dataset) < needed and args.exit_interval is None and args.exit_duration_in_mins is None:
+        raise UsageError(
+            f"the train data has {len(dataset):,} samples, and the run needs {needed:,}.\n{_REMEDY}"
+        )
     return _single_pass(dataset, consumed, workers)
+
+
+def _valid(dataset: Any) -> Iterator[Any] | None:
+    args = get_own_args()
+    if dataset is not None and args.full_validation:
+        whole = _one_epoch(dataset)
+        return FixedSamples(whole, len(whole), _workers(dataset))
+    if dataset is not None and args.save_best and args.eval_iters:
+        count = min(len(dataset), args.eval_iters * args.global_batch_size)
+        return FixedSamples(dataset, count, _workers(dataset))
+    if args.save_best:
+        raise UsageError(
+            "--save-best needs a validation loss, and this run has none.\n"
+            "Give validation a share of --split, and --eval-iters above 0."
+        )
+    return _evaluation(dataset, args.consumed_valid_samples)
+
+
+def _one_epoch(dataset: Any) -> Any:
+    """Our data sets repeat their documents as often as the request takes."""
+    if isinstance(dataset, BlendableDataset):
+        return ConcatDataset([_one_epoch(source) for source in dataset.datasets])
+    return dataset.one_epoch() if type(dataset) is GPTDataset else dataset
+
+
+def _evaluation(dataset: Any, consumed: int) -> Iterator[Any] | None:
+    args = get_args()
+    if dataset is None or not args.eval_iters:
+        return None
+    if args.dataloader_type == "cyclic":
+        return cyclic_iter(_loader(dataset, consumed, _workers(dataset)))
+    return _lazily(_loader(_Repeated(dataset), consumed, _workers(dataset)))
 
 
 def _workers(dataset: Any) -> int:
@@ -86,8 +103,13 @@ def _workers(dataset: Any) -> int:
     A sample takes microseconds, and a forked worker would pin the pages of the model as they were
     at the fork, which soon doubles the memory in use.
     """
-    is_ours = type(dataset) in (GPTDataset, BlendableDataset)
-    return 0 if is_ours and not device.is_accelerator() else get_args().num_workers
+    return 0 if _is_ours(dataset) and not device.is_accelerator() else get_args().num_workers
+
+
+def _is_ours(dataset: Any) -> bool:
+    if isinstance(dataset, BlendableDataset | ConcatDataset):
+        return all(map(_is_ours, dataset.datasets))
+    return type(dataset) is GPTDataset
 
 
 def _loader(dataset: Any, consumed: int, workers: int) -> Iterable[Any]:
@@ -99,31 +121,13 @@ def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
     yield from loader
 
 
-def _check_length(args: Namespace, length: int, consumed: int) -> None:
-    """Say now what would otherwise stop the run near its end."""
-    if args.train_samples is None:
-        needed = (
-            consumed + (args.train_iters - getattr(args, "iteration", 0)) * args.global_batch_size
-        )
-    else:
-        needed = args.train_samples - args.global_batch_size + 1  # the last step may not fit
-    if length < needed and args.exit_interval is None and args.exit_duration_in_mins is None:
-        raise UsageError(
-            f"the train data has {length:,} samples, and the run needs {needed:,}.\n"
-            "Shorten the run, or use --dataloader-type cyclic to go through the data again."
-        )
-
-
 def _single_pass(dataset: Any, consumed: int, workers: int) -> Iterator[Any]:
     yield from _loader(dataset, consumed, workers)
-    raise UsageError(
-        f"the train data is used up after {len(dataset):,} samples.\n"
-        "Shorten the run, or use --dataloader-type cyclic to go through the data again."
-    )
+    raise UsageError(f"the train data is used up after {len(dataset):,} samples.\n{_REMEDY}")
 
 
-class _Repeated(torch.utils.data.Dataset[Any]):
-    """Validation data that starts over at its end, which a run that is often resumed can reach."""
+class _Repeated(Dataset[Any]):
+    """Evaluation data that starts over at its end, which a run that was made longer reaches."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -16,6 +16,7 @@ from megatron.global_vars import (
     get_timers,
 )
 from megatron.schedules import ForwardStepFunc, get_forward_backward_func
+from megatron.training import fixed_samples
 from megatron.training.log import main_loss, write_scalars
 
 
@@ -25,19 +26,24 @@ def evaluate(
     model: Sequence[nn.Module],
     verbose: bool = False,
 ) -> dict[str, Tensor]:
-    """The means of the logged values over `--eval-iters` global batches, on the last stage."""
-    args = get_args()
+    """The means of the logged values over `--eval-iters` global batches, on the last stage.
+
+    The validation data of `--save-best` and `--full-validation` is instead read whole.
+    """
+    args, batch_size = get_args(), get_current_global_batch_size()
+    fixed = fixed_samples.rewind(data_iterator)
+    steps = args.eval_iters if fixed is None else -(-fixed // batch_size)
     forward_backward = get_forward_backward_func()
     logged = []
     with _evaluating(model):
-        for iteration in range(1, args.eval_iters + 1):
-            if verbose and iteration % args.log_interval == 0:
-                print_rank_0(f"Evaluating iter {iteration}/{args.eval_iters}")
+        for step in range(1, steps + 1):
+            if verbose and step % args.log_interval == 0:
+                print_rank_0(f"Evaluating iter {step}/{steps}")
             logged += forward_backward(
                 forward_step_func, data_iterator, model, None, None, forward_only=True
             )
-            args.consumed_valid_samples += get_current_global_batch_size()
-    return average_logged(logged)
+            args.consumed_valid_samples += batch_size if fixed is None else 0
+    return average_logged(logged if fixed is None else fixed_samples.weigh(logged, fixed))
 
 
 @contextmanager
@@ -62,8 +68,8 @@ def evaluate_and_print_results(
     verbose: bool = False,
     *,
     kind: str = "valid",
-) -> None:
-    """Evaluate, and log the result. `kind` is `valid` or `test`."""
+) -> dict[str, float]:
+    """Evaluate, log the result, and on the last stage return it. `kind` is `valid` or `test`."""
     args = get_args()
     position = args.consumed_valid_samples
     means = evaluate(forward_step_func, data_iterator, model, verbose)
@@ -85,6 +91,7 @@ def evaluate_and_print_results(
         loss = main_loss(values)
         record = {"iteration": iteration, "loss": loss, "perplexity": _perplexity(loss)}
         metrics.write(kind, record, values)
+    return values
 
 
 def _perplexity(loss: float) -> float:

@@ -1,30 +1,30 @@
 """A whole run, and its loop of steps."""
 
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
+from megatron import stopping
 from megatron.arguments import check_training_args
 from megatron.arguments.parser import ExtraArgsProvider
-from megatron.checkpointing import save_checkpoint
-from megatron.checkpointing.saving import check_save_folder
+from megatron.checkpointing.saving import claim_save_folder
+from megatron.distributed.collectives import max_over_ranks
 from megatron.global_vars import (
     get_args,
     get_current_global_batch_size,
-    get_tensorboard_writer,
+    get_num_microbatches,
+    get_own_args,
     get_timers,
     update_num_microbatches,
 )
 from megatron.initialize import initialize_megatron, write_args_to_tensorboard
 from megatron.mpu import groups
 from megatron.schedules import ForwardStepFunc
-from megatron.training.data import DatasetProvider, build_train_valid_test_data_iterators
+from megatron.training.data import build_train_valid_test_data_iterators
+from megatron.training.data_requests import DatasetProvider
 from megatron.training.evaluation import evaluate_and_print_results
 from megatron.training.log import print_datetime
-from megatron.training.progress import Progress, max_over_ranks
+from megatron.training.progress import Progress
+from megatron.training.saves import Saves, finish
 from megatron.training.setup import ModelProvider, setup_model_and_optimizer
 from megatron.training.step import train_step
 
@@ -47,7 +47,7 @@ def pretrain(
         finish_lazy_init()
     args, timers = get_args(), get_timers()
     check_training_args(args)
-    check_save_folder()
+    claim_save_folder()
     print_datetime("after megatron is initialized")
 
     with timers("model-and-optimizer-setup"):
@@ -58,31 +58,27 @@ def pretrain(
         )
     timers.log(["model-and-optimizer-setup", "train/valid/test-data-iterators-setup"])
 
-    iteration = args.iteration
-    if args.do_train:
-        iteration = train(forward_step_func, model, optimizer, lr_scheduler, train_data, valid_data)
-        print_datetime("after training is done")
-    # Saved before the last validation, so that a run that goes on from here validates as one that
-    # had never stopped, and so that a fault in validation costs no steps.
-    if args.save and not _is_saved(iteration):
-        save_checkpoint_and_time(iteration, model, optimizer, lr_scheduler)
+    iteration, saves = args.iteration, Saves(model, optimizer, lr_scheduler)
+    saves.prepare()
+    with stopping.listening():
+        if args.do_train:
+            iteration = train(
+                forward_step_func, model, optimizer, lr_scheduler, train_data, valid_data
+            )
+            print_datetime("after training is done")
+        # Before the last validation, so that a run that goes on from here validates as one that
+        # had never stopped, and so that a fault in validation costs no steps.
+        saves.save_last(iteration)
     if args.do_valid:
         when = "the end of training for val data"
-        evaluate_and_print_results(when, forward_step_func, valid_data, model, iteration)
+        values = evaluate_and_print_results(when, forward_step_func, valid_data, model, iteration)
+        saves.save_if_best(iteration, values)
     if args.do_test:
         when = "the end of training for test data"
         evaluate_and_print_results(
             when, forward_step_func, test_data, model, iteration, True, kind="test"
         )
-    _finish()
-
-
-def _is_saved(iteration: int) -> bool:
-    """Whether `--save` holds this iteration, or has no need to."""
-    args = get_args()
-    if iteration > args.iteration:
-        return iteration % args.save_interval == 0
-    return iteration == 0 or Path(args.load).resolve() == Path(args.save).resolve()
+    finish()
 
 
 def _iterators(provider: DatasetProvider, chunks: int) -> Sequence[Any]:
@@ -103,42 +99,45 @@ def train(
     valid_data_iterator: Any,
     test_data_iterator: Any = None,
 ) -> int:
-    """Take steps until `--train-iters`, and return the iteration. An exit flag ends the process."""
+    """Take steps until `--train-iters`, and return the iteration.
+
+    An exit flag or a signal to stop ends the process instead, after a save.
+    """
     args, timers = get_args(), get_timers()
     write_args_to_tensorboard()
     for chunk in model:
         chunk.train()
-    candidates = ("valid", "", valid_data_iterator), ("test", " for test data", test_data_iterator)
-    evaluations = [entry for entry in candidates if _exists_on_some_rank(entry[2])]
-    progress = Progress(model, optimizer)
+    validates, tests = map(_exists_on_some_rank, (valid_data_iterator, test_data_iterator))
+    progress, saves = Progress(model, optimizer), Saves(model, optimizer, lr_scheduler)
     iteration = args.iteration
     print_datetime("before the start of training step")
     timers("interval-time").reset()
-    timers("interval-time").start()
 
-    while iteration < args.train_iters:
-        update_num_microbatches(args.consumed_train_samples)
-        progress.begin_step()
-        result = train_step(forward_step_func, train_data_iterator, model, optimizer, lr_scheduler)
-        iteration += 1
-        args.consumed_train_samples += get_current_global_batch_size()
-        progress.end_step(iteration, *result)
+    with stopping.listening(), timers("interval-time"):
+        while iteration < args.train_iters:
+            iteration += 1
+            update_num_microbatches(args.consumed_train_samples)
+            progress.begin_step()
+            step = _pass_over if _is_passed_over(iteration) else train_step
+            result = step(forward_step_func, train_data_iterator, model, optimizer, lr_scheduler)
+            args.consumed_train_samples += get_current_global_batch_size()
+            progress.end_step(iteration, *result)
 
-        if iteration % args.eval_interval == 0:
-            for kind, suffix, data in evaluations:
-                when = f"iteration {iteration}{suffix}"
-                evaluate_and_print_results(
-                    when, forward_step_func, data, model, iteration, kind=kind
-                )
-        reason_to_exit = _reason_to_exit(iteration, progress.minutes)
-        if args.save and (reason_to_exit or iteration % args.save_interval == 0):
-            save_checkpoint_and_time(iteration, model, optimizer, lr_scheduler)
-        if reason_to_exit:
-            print_datetime(f"exiting program {reason_to_exit}")
-            _finish()
-            sys.exit(0)
-    timers("interval-time").stop()
+            if validates and iteration % args.eval_interval == 0:
+                values = _evaluate(forward_step_func, valid_data_iterator, model, iteration)
+                saves.save_if_best(iteration, values)
+            if tests and iteration % args.eval_interval == 0:
+                _evaluate(forward_step_func, test_data_iterator, model, iteration, "test")
+            saves.save_if_due(iteration)
+            saves.exit_if_due(iteration)
     return iteration
+
+
+def _evaluate(
+    forward_step_func: ForwardStepFunc, data: Any, model: Any, iteration: int, kind: str = "valid"
+) -> dict[str, float]:
+    when = f"iteration {iteration}{' for test data' if kind == 'test' else ''}"
+    return evaluate_and_print_results(when, forward_step_func, data, model, iteration, kind=kind)
 
 
 def _exists_on_some_rank(data_iterator: Any) -> bool:
@@ -147,26 +146,16 @@ def _exists_on_some_rank(data_iterator: Any) -> bool:
     return max_over_ranks(first is not None)[0] > 0
 
 
-def _reason_to_exit(iteration: int, minutes: float) -> str | None:
-    args = get_args()
-    if args.exit_duration_in_mins and minutes > args.exit_duration_in_mins:
-        return f"after {minutes:.1f} minutes"
-    if args.exit_interval and iteration % args.exit_interval == 0:
-        return f"at iteration {iteration}"
-    return None
+def _is_passed_over(iteration: int) -> bool:
+    ranges = get_own_args().skip_train_iteration_range or ()
+    return any(first <= iteration <= last for first, last in ranges)
 
 
-def save_checkpoint_and_time(
-    iteration: int, model: Sequence[Any], optimizer: Any, lr_scheduler: Any
-) -> None:
-    timers = get_timers()
-    with timers.set_aside():
-        with timers("save-checkpoint"):
-            save_checkpoint(iteration, model, optimizer, lr_scheduler)
-        timers.log(["save-checkpoint"])
-
-
-def _finish() -> None:
-    if (writer := get_tensorboard_writer()) is not None:
-        writer.flush()
-    dist.barrier()  # the first rank may host the store, which the others still watch
+def _pass_over(
+    forward_step_func: ForwardStepFunc, data_iterator: Any, *unused: Any
+) -> tuple[dict[str, Any], int, None, None]:
+    """Stands in for `train_step`: reads the step's batches, and counts as a skipped step."""
+    for iterator in data_iterator if isinstance(data_iterator, list) else [data_iterator]:
+        for _ in range(0 if iterator is None else get_num_microbatches()):
+            next(iterator)
+    return {}, 1, None, None

@@ -4,32 +4,20 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatron import device
+from megatron.distributed.collectives import max_over_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_current_global_batch_size, get_metrics_file, get_own_args
 from megatron.training.log import main_loss, training_log
 from megatron.utils import calc_params_l2_norm
-
-# `--exit-duration-in-mins` stands for a scheduler's limit, so start-up counts towards it.
-_START = time.monotonic()
-
-
-def max_over_ranks(*values: float) -> list[float]:
-    largest = torch.tensor(values, dtype=torch.float64, device=device.current())
-    dist.all_reduce(largest, dist.ReduceOp.MAX)
-    return largest.tolist()
 
 
 class Progress:
     """Measures and logs each step, and stops a run that no longer learns."""
 
     def __init__(self, model: Sequence[Any], optimizer: Any) -> None:
-        self.minutes = 0.0
-        """Since start-up. All ranks have the same figure, so they come to the same decisions."""
         self._model, self._optimizer = model, optimizer
         self._totals: dict[str, Any] = {}
         self._report_memory = True
@@ -47,8 +35,7 @@ class Progress:
         num_zeros: int | None,
     ) -> None:
         args = get_own_args()
-        elapsed = (time.monotonic() - _START) / 60
-        self.minutes, peak_memory = max_over_ranks(elapsed, device.peak_memory_bytes())
+        [peak_memory] = max_over_ranks(device.peak_memory_bytes())
         seconds = time.monotonic() - self._step_start
         values = {name: float(value) for name, value in logged.items()}
         loss_scale = self._optimizer.get_loss_scale().item()
@@ -58,7 +45,9 @@ class Progress:
             fields = {
                 "iteration": iteration,
                 "loss": main_loss(values),
-                "grad_norm": getattr(self._optimizer, "last_grad_norm", grad_norm),
+                "grad_norm": None
+                if skipped
+                else getattr(self._optimizer, "last_grad_norm", grad_norm),
                 "learning_rate": self._rate_applied,
                 "consumed_samples": args.consumed_train_samples,
                 "step_seconds": seconds,

@@ -128,8 +128,7 @@ def test_a_release_is_found(tmp_path):
 def test_the_wrong_place_is_never_a_fresh_start(tmp_path):
     final = save_value(tmp_path, 20, 1.0)
     for path, message in [
-        (final, "single save"),
-        (tmp_path / "iter_0000030", "single save"),
+        (tmp_path / "iter_0000030", "does not exist"),
         (final / "mp_rank_00", "single rank"),
         (tmp_path / TRACKER, "not a folder"),
     ]:

@@ -2,6 +2,7 @@
 
 from megatron.arguments.groups.checkpoints import CHECKPOINTS
 from megatron.arguments.groups.data import DATA, TOKENIZER
+from megatron.arguments.groups.faults import FAULTS
 from megatron.arguments.groups.hints import HINTS
 from megatron.arguments.groups.logs import LOGS
 from megatron.arguments.groups.model import MODEL
@@ -21,6 +22,7 @@ GROUPS = (
     DATA,
     TOKENIZER,
     CHECKPOINTS,
+    FAULTS,
     LOGS,
     HINTS,
 )

@@ -1,12 +1,42 @@
 """Flags for saving and resuming."""
 
-from megatron.arguments.flag import Group, integer, path, switch
+from argparse import ArgumentTypeError
+
+from megatron.arguments.flag import Group, integer, new, path, switch, value
+
+
+def iteration_or_best(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is neither an iteration nor 'best'")
+    return text if text == "best" else int(text)
+
 
 CHECKPOINTS = Group(
     "Checkpoints",
     (
         path("--save", "DIR", "Write checkpoints to DIR. Needs --save-interval."),
         integer("--save-interval", None, "With --save, save after every N steps and at the end."),
+        new(
+            switch(
+                "--async-save",
+                "Copy the state to host memory, and write it while training goes on.",
+            )
+        ),
+        new(
+            integer(
+                "--keep-last-n-checkpoints",
+                None,
+                "After each save, delete all but the last N checkpoints and the best one.",
+            )
+        ),
+        new(
+            switch(
+                "--save-best",
+                "Also save whenever the validation loss is the lowest so far, and name that "
+                "iteration in best_checkpointed_iteration.txt. Every validation then reads the "
+                "same samples.",
+            )
+        ),
         switch(
             "--no-save-optim",
             "Do not store the optimizer's state or the learning-rate schedule.",
@@ -20,12 +50,34 @@ CHECKPOINTS = Group(
         path(
             "--load",
             "DIR",
-            "Resume from the latest checkpoint in DIR. If there is none, start from scratch.",
+            "Resume from the latest whole checkpoint in DIR. If there is none at all, start from "
+            "scratch. DIR may also be the iter_... folder of one checkpoint.",
+        ),
+        new(
+            value(
+                "--ckpt-step",
+                None,
+                "Load iteration N, or with `best` the best one, instead of the latest.",
+                type=iteration_or_best,
+                metavar="N",
+            )
         ),
         switch(
             "--no-load-optim",
             "Resume with a fresh optimizer and learning-rate schedule.",
             default=None,
+        ),
+        new(
+            switch(
+                "--no-load-optimizer-state",
+                "Resume with a fresh optimizer, but the stored schedule.",
+            )
+        ),
+        new(
+            switch(
+                "--no-load-lr-scheduler",
+                "Resume with the stored optimizer, and the flags' schedule from its start.",
+            )
         ),
         switch(
             "--no-load-rng",

@@ -3,7 +3,7 @@
 They are accepted so that its launch scripts run unchanged.
 """
 
-from megatron.arguments.flag import Group, choice, off_switch, switch
+from megatron.arguments.flag import Group, choice, integer, off_switch, switch
 
 HINTS = Group(
     "Hints with nothing left to do",
@@ -42,6 +42,11 @@ HINTS = Group(
             "--use-cpu-initialization",
             "No effect: the initial weights never depend on the layout.",
             default=None,
+        ),
+        integer(
+            "--adlr-autoresume-interval",
+            1000,
+            "No effect: a request to stop is seen at the end of every step.",
         ),
         choice(
             "--DDP-impl",

@@ -50,23 +50,11 @@ TRAINING = Group(
             "Batches per validation and in the final test; 0 turns both off.",
             NON_NEGATIVE,
         ),
-        integer(
-            "--exit-interval",
-            None,
-            "Exit at the next step that N divides, after a checkpoint if --save is given.",
-        ),
-        integer(
-            "--exit-duration-in-mins",
-            None,
-            "Exit after the first step that ends N minutes into the job, after a checkpoint if "
-            "--save is given.",
-        ),
         new(
-            integer(
-                "--max-consecutive-skips",
-                10,
-                "Stop with an error when N steps in a row have a gradient that is not finite. "
-                "Overflows do not count while a dynamic loss scale can still fall.",
+            switch(
+                "--full-validation",
+                "Validate on every sample of the validation data, once, instead of on --eval-iters "
+                "batches.",
             )
         ),
         switch(

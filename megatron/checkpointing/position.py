@@ -1,0 +1,58 @@
+"""Where a run is, apart from its tensors: in its data, in its randomness, and its best loss."""
+
+from argparse import Namespace
+from typing import Any
+
+from megatron.console import print_rank_0
+from megatron.global_vars import get_own_args, update_num_microbatches
+from megatron.mpu.random import get_dropout_seed, set_dropout_seed
+
+_REQUEST_FLAGS = ("train_iters", "global_batch_size", "eval_iters", "eval_interval")
+
+
+def samples_requested(args: Namespace) -> list[int]:
+    """How many train, validation and test samples v2.5 asks for. Their order depends on that."""
+    evaluation = args.eval_iters * args.global_batch_size
+    train = getattr(args, "train_samples", None) or args.train_iters * args.global_batch_size
+    return [train, (args.train_iters // args.eval_interval + 1) * evaluation, evaluation]
+
+
+def restore_position(saved: dict[str, Any], in_place: bool) -> None:
+    """`in_place` says that the checkpoint is in the folder that this run saves to."""
+    args, saved_args, iteration = get_own_args(), saved["args"], saved["iteration"]
+    args.consumed_train_samples = saved["consumed_train_samples"]
+    args.consumed_valid_samples = saved["consumed_valid_samples"]
+    if not args.consumed_train_samples and args.train_samples is None:
+        # Older than v2.5's counters: the batch size was constant, so the flags tell.
+        args.consumed_train_samples = iteration * args.global_batch_size
+        evaluations = iteration // args.eval_interval
+        args.consumed_valid_samples = evaluations * args.eval_iters * args.global_batch_size
+    update_num_microbatches(args.consumed_train_samples)
+
+    args.data_requests = saved_args.get("data_requests")
+    if not args.data_requests and all(saved_args.get(name) is not None for name in _REQUEST_FLAGS):
+        args.data_requests = [samples_requested(Namespace(**saved_args))]
+    if in_place:
+        args.saved_iteration = iteration
+        args.best_validation = saved_args.get("best_validation")
+
+    uses_saved_seed = saved["rng"] is not None and not args.no_load_rng
+    set_dropout_seed(saved["rng"]["seed"] if uses_saved_seed else get_dropout_seed())
+    _warn_of_another_order(args, saved_args)
+
+
+def _warn_of_another_order(args: Namespace, saved: dict[str, Any]) -> None:
+    """With the first request kept, the order of the samples depends on these settings alone."""
+    names = ["data_path", "split", "seed", "seq_length", "dataloader_type"]
+    remedy = ""
+    if args.dataloader_type == "cyclic":
+        names.append("data_sharding")
+        if args.data_sharding:
+            names += ["data_parallel_size", "micro_batch_size"]
+            remedy = " With --no-data-sharding, the cyclic order is the same on every layout."
+    changed = [name for name in names if name in saved and saved[name] != getattr(args, name)]
+    if changed:
+        print_rank_0(
+            f"warning: {', '.join(changed)} changed since the checkpoint, so samples may come in "
+            f"another order, and some may be repeated or skipped.{remedy}"
+        )

@@ -1,0 +1,73 @@
+"""Reading the newest checkpoint that is whole on every rank."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from megatron import storage
+from megatron.console import print_rank_0
+from megatron.distributed.collectives import from_all_ranks
+from megatron.errors import UsageError
+from megatron.global_vars import get_args
+from megatron.storage.opening import Step
+
+
+def read_newest_whole(
+    root: str, step: Step, read: Callable[[storage.Checkpoint], None]
+) -> storage.Checkpoint | None:
+    """Call `read`, which must not communicate, on ever older checkpoints until none is damaged.
+
+    Returns that checkpoint, closed, or None if nothing was ever saved in `root`.
+    """
+    candidates = from_all_ranks([Path(root), *storage.fallbacks(root, step)])[0]
+    problems: list[str] = []
+    for path in candidates:
+        folder = checkpoint = problem = None
+        try:
+            folder = storage.find_save(path, step)
+            checkpoint = storage.open_checkpoint(path, get_args().num_attention_heads, step)
+            if checkpoint is not None:
+                with checkpoint:
+                    read(checkpoint)
+        except storage.DamagedCheckpointError as error:
+            problem = str(error).splitlines()[0]
+        # Each rank reads other bytes, so damage may show on one of them alone.
+        reports = from_all_ranks((folder.name if folder else None, problem))
+        problem = next((problem for _, problem in reports if problem), None)
+        if problem is None:
+            _check_all_see_the_same(root, [name for name, _ in reports])
+            if problems:
+                _warn(problems, folder)
+            return checkpoint
+        problems.append(problem)
+        _keep_as_evidence(folder, problem)
+
+    scope = "is no whole checkpoint in" if len(candidates) > 1 else "is nothing else to load in"
+    raise storage.DamagedCheckpointError(
+        "\n".join(problems) + f"\nThere {scope} {root}. Restore the files from a copy"
+        f"{', or choose another checkpoint' * (len(candidates) == 1)}."
+    )
+
+
+def _check_all_see_the_same(root: str, names: list[str | None]) -> None:
+    if odd := [rank for rank, name in enumerate(names) if name != names[0]]:
+        raise UsageError(
+            f"in {root}, rank 0 finds {names[0] or 'nothing'} and rank {odd[0]} finds "
+            f"{names[odd[0]] or 'nothing'}.\nLoad from a folder on storage that all hosts share."
+        )
+
+
+def _warn(problems: list[str], used: Path | None) -> None:
+    rule = "!" * 100
+    lines = [f"WARNING: {problem}" for problem in problems]
+    print_rank_0("\n".join([rule, *lines, f"That is kept. {used} is loaded instead.", rule]))
+
+
+def _keep_as_evidence(folder: Path | None, problem: str) -> None:
+    """Only in `--save`, where this run would otherwise come to replace or prune the folder."""
+    save = get_args().save
+    if folder and save and dist.get_rank() == 0 and folder.parent.resolve() == Path(save).resolve():
+        with suppress(UsageError):
+            storage.mark_damaged(folder, problem)

@@ -1,0 +1,92 @@
+"""Signals that ask a run to finish its step, save and exit.
+
+A signal only sets a flag on the rank that gets it. The ranks compare flags after each step, so all
+of them stop after the same one.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+from megatron.console import print_rank_0
+
+
+class Request(IntEnum):
+    """Where ranks have different ones, the greatest holds."""
+
+    NONE = 0
+    PAUSE = 1
+    """SIGUSR1, a scheduler's warning that time is running out. The job should come back."""
+    STOP = 2
+
+
+_REQUESTS = {
+    signal.SIGUSR1: Request.PAUSE,
+    signal.SIGTERM: Request.STOP,
+    signal.SIGINT: Request.STOP,
+}
+
+_received: set[int] = set()
+
+
+def requested() -> Request:
+    """What this rank has been asked."""
+    return max(
+        (request for n, request in _REQUESTS.items() if n in _received), default=Request.NONE
+    )
+
+
+def _on_signal(number: int, frame: object) -> None:
+    if number == signal.SIGINT and number in _received:
+        raise KeyboardInterrupt
+    if not _received and os.environ.get("LOCAL_RANK", "0") == "0":
+        again = " Press Ctrl-C again to quit at once." if number == signal.SIGINT else ""
+        # Not `print`, which the signal may have interrupted.
+        os.write(2, f"{signal.Signals(number).name}: stopping after this step.{again}\n".encode())
+    _received.add(number)
+
+
+def listen() -> dict[signal.Signals, Any]:
+    """Handle the signals from now on, and return their former handlers."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}  # Python gives signals to the main thread alone
+    return {number: signal.signal(number, _on_signal) for number in _REQUESTS}
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    """Outside this block there is nothing to save, so a signal ends the process as usual."""
+    former = listen()
+    yield
+    # Not after an exception: the process is on its way out, and a late signal must not spoil that.
+    for number, handler in former.items():
+        signal.signal(number, handler)
+
+
+class AutoResume:
+    """What `get_adlr_autoresume()` returns, with the methods of the service that v2.5 used."""
+
+    def init(self) -> None:
+        listen()
+
+    def termination_requested(self) -> bool:
+        """Whether this rank has got a signal. Others may not have yet."""
+        return requested() is not Request.NONE
+
+    def request_resume(self) -> None:
+        """Ask Slurm to run this job again. Call it on one rank, once the checkpoint is written."""
+        job = os.environ.get("SLURM_JOB_ID")
+        if job is None:
+            print_rank_0("note: this is no Slurm job, so start it again yourself to resume.")
+            return
+        sys.stdout.flush()  # requeueing ends this job
+        try:
+            subprocess.run(["scontrol", "requeue", job], check=True, timeout=120)
+        except (OSError, subprocess.SubprocessError) as error:
+            print_rank_0(f"warning: job {job} was not requeued, so submit it again: {error}")

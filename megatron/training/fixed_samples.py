@@ -1,0 +1,58 @@
+"""Validation data that is the same in every pass, with each sample counted once on any layout."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from megatron import mpu
+from megatron.data.data_samplers import make_loader
+from megatron.distributed.collectives import max_over_ranks
+from megatron.distributed.losses import Logged
+from megatron.global_vars import get_args, get_current_global_batch_size, get_num_microbatches
+
+
+class FixedSamples(Iterator[Any]):
+    """The first `count` entries of a data set.
+
+    All ranks must take the same steps, so the last step is filled up with microbatches that do not
+    count. The one before those may be short.
+    """
+
+    def __init__(self, dataset: Any, count: int, workers: int) -> None:
+        self.dataset, self.count, self.workers = dataset, count, workers
+        self._batches: Iterator[Any] = iter(())
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def rewind(self) -> None:
+        turns = -(-self.count // get_current_global_batch_size()) * get_num_microbatches()
+        microbatches = [list(_entries(turn, self.count)) or [0] for turn in range(turns)]
+        self._batches = iter(make_loader(self.dataset, microbatches, self.workers, get_args().seed))
+
+
+def rewind(data_iterator: Any) -> int | None:
+    """Start fixed samples over and return their number, or None for other data. On all ranks."""
+    iterators = data_iterator if isinstance(data_iterator, list) else [data_iterator]
+    fixed = [iterator for iterator in iterators if isinstance(iterator, FixedSamples)]
+    for iterator in fixed:
+        iterator.rewind()
+    return int(max_over_ranks(fixed[0].count if fixed else 0)[0]) or None
+
+
+def weigh(microbatches: Sequence[Logged], count: int) -> list[Logged]:
+    """Let each microbatch count by its real samples, unless the job has weighted it itself."""
+    weighted = []
+    for turn, logged in enumerate(microbatches):
+        samples = len(_entries(turn, count))
+        by_job = torch.is_tensor(logged.weight) and samples > 0
+        weighted.append(logged if by_job else Logged(logged, samples))
+    return weighted
+
+
+def _entries(turn: int, count: int) -> range:
+    """What this rank's microbatch number `turn` holds."""
+    size = get_args().micro_batch_size
+    start = (turn * mpu.get_data_parallel_world_size() + mpu.get_data_parallel_rank()) * size
+    return range(start, min(start + size, count))

@@ -1,0 +1,140 @@
+"""When a run saves, and when it stops early."""
+
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from megatron import stopping
+from megatron.checkpointing.saving import prepare_saving, save_checkpoint, wait_for_saves
+from megatron.console import print_rank_0
+from megatron.distributed.collectives import max_over_ranks
+from megatron.errors import UsageError
+from megatron.global_vars import (
+    get_adlr_autoresume,
+    get_own_args,
+    get_tensorboard_writer,
+    get_timers,
+)
+from megatron.stopping import Request
+from megatron.storage.folders import describe_saves, iteration_of, saved_folders
+from megatron.training.log import main_loss, print_datetime
+from megatron.utils import calc_params_l2_norm
+
+# `--exit-duration-in-mins` stands for a scheduler's limit, so start-up counts towards it.
+_START = time.monotonic()
+
+
+def save_checkpoint_and_time(
+    iteration: int, model: Sequence[Any], optimizer: Any, lr_scheduler: Any
+) -> None:
+    timers = get_timers()
+    with timers.set_aside():
+        with timers("save-checkpoint"):
+            save_checkpoint(iteration, model, optimizer, lr_scheduler)
+        timers.log(["save-checkpoint"])
+
+
+@dataclass(frozen=True)
+class Saves:
+    """Decides on the saves of one run. All ranks call each method together."""
+
+    model: Sequence[Any]
+    optimizer: Any
+    lr_scheduler: Any
+
+    def prepare(self) -> None:
+        args = get_own_args()
+        if not args.save:
+            return
+        prepare_saving(self.model, self.optimizer)
+        iterations = (iteration_of(folder) or 0 for folder in saved_folders(Path(args.save)))
+        if args.iteration == 0 and any(iterations):
+            print_rank_0(
+                f"warning: this run starts at 0, but --save {args.save} already holds "
+                f"{describe_saves(Path(args.save))}. Saves of the same iteration replace those. "
+                "To resume instead, give that folder to --load, without --finetune."
+            )
+
+    def save_if_due(self, iteration: int) -> None:
+        """While gradients are not finite, a save waits: it could push out the last good one."""
+        args = get_own_args()
+        if args.save and not self._is_failing():
+            since = max(getattr(args, "saved_iteration", 0), args.iteration)
+            if iteration // args.save_interval > since // args.save_interval:
+                self._save(iteration)
+
+    def save_if_best(self, iteration: int, validation: Mapping[str, float]) -> None:
+        args = get_own_args()
+        if not args.save_best:
+            return
+        own = main_loss(validation)  # known on the last stage only
+        loss = -max_over_ranks(-own if math.isfinite(own) else -math.inf)[0]
+        # Losses on other samples cannot be compared, so a change of those starts the contest anew.
+        amount = "all" if args.full_validation else args.eval_iters * args.global_batch_size
+        samples = [args.data_path, args.split, args.seq_length, args.seed, amount]
+        best = getattr(args, "best_validation", None)
+        if loss < (best["loss"] if best and best["samples"] == samples else math.inf):
+            args.best_validation = {"iteration": iteration, "loss": loss, "samples": samples}
+            self._save(iteration)
+
+    def save_last(self, iteration: int) -> None:
+        """Make sure that this iteration is on disk."""
+        args = get_own_args()
+        if args.save and iteration not in (0, getattr(args, "saved_iteration", None)):
+            if self._is_failing() and not math.isfinite(calc_params_l2_norm(self.model)):
+                wait_for_saves()
+                raise UsageError(
+                    f"the weights are not finite at iteration {iteration}, so they are not saved.\n"
+                    "Resume from an earlier checkpoint with a lower --lr."
+                )
+            self._save(iteration)
+        wait_for_saves()
+
+    def exit_if_due(self, iteration: int) -> None:
+        args = get_own_args()
+        request, seconds = max_over_ranks(stopping.requested(), time.monotonic() - _START)
+        if request:
+            self.exit_on_request(iteration, Request(int(request)))
+        if args.exit_duration_in_mins and seconds > 60 * args.exit_duration_in_mins:
+            self._exit(iteration, f"after {seconds / 60:.1f} minutes")
+        if args.exit_interval and iteration % args.exit_interval == 0:
+            self._exit(iteration, f"at iteration {iteration}")
+
+    def exit_on_request(self, iteration: int, request: Request) -> NoReturn:
+        # SIGTERM may be a user's `scancel`, which a requeued job would undo.
+        self._exit(iteration, f"on a signal at iteration {iteration}", request is Request.PAUSE)
+
+    def _exit(self, iteration: int, reason: str, come_back: bool = False) -> NoReturn:
+        self.save_last(iteration)
+        saves = bool(get_own_args().save)
+        print_datetime(f"exiting program {reason}{'' if saves else ', with no --save to save to'}")
+        finish()
+        autoresume = get_adlr_autoresume()
+        if come_back and saves and autoresume is not None and dist.get_rank() == 0:
+            autoresume.request_resume()
+        sys.exit(0)
+
+    def _is_failing(self) -> bool:
+        return getattr(self.optimizer, "unexpected_skips", 0) > 0
+
+    def _save(self, iteration: int) -> None:
+        save_checkpoint_and_time(iteration, self.model, self.optimizer, self.lr_scheduler)
+
+
+def exit_if_asked(iteration: int, model: Sequence[Any], optimizer: Any, lr_scheduler: Any) -> None:
+    if request := int(max_over_ranks(stopping.requested())[0]):
+        Saves(model, optimizer, lr_scheduler).exit_on_request(iteration, Request(request))
+
+
+def finish() -> None:
+    """Leave nothing unwritten, on any rank."""
+    wait_for_saves()
+    if (writer := get_tensorboard_writer()) is not None:
+        writer.flush()
+    dist.barrier()  # the first rank may host the store, which the others still watch
