@@ -7,10 +7,12 @@ functions differ only in the schedule that they hand it.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from megatron import mpu
 from megatron.distributed.losses import Logged, normalize_gradients
@@ -109,8 +111,6 @@ class _Stages:
         self, action: Backward, input_tensor: Tensor | None, output: Tensor, grad: Tensor | None
     ) -> Tensor | None:
         groups.select_chunk(action.chunk)
-        if grad is None and not mpu.is_pipeline_last_stage():
-            return None  # the next stage made no use of this output
         return backward_step(self.optimizer, input_tensor, output, grad)
 
 
@@ -142,7 +142,8 @@ def forward_step(
     """One microbatch through one chunk. Returns the output for the next stage.
 
     The last stage instead returns its share of the step's loss, and appends what the job logged to
-    `losses_reduced`.
+    `losses_reduced`. A loss that has a weight is multiplied by it, and a schedule of your own must
+    then divide the gradients by the mean weight.
     """
     return forward_step_wrapper(
         forward_step_func, data_iterator, model, input_tensor, losses_reduced, test_only=False
@@ -174,17 +175,23 @@ def forward_step_wrapper(
         if test_only:
             losses_reduced.append(output)
             return output
-        loss, logged = _weighted(loss_func(output) if callable(loss_func) else returned)
+        loss, logged = _weighted(loss_func(output) if callable(loss_func) else returned, output)
         losses_reduced.append(logged)
         return loss / get_num_microbatches()
 
 
-def _weighted(result: Any) -> tuple[Tensor, Logged]:
+def _weighted(result: Any, output: Any) -> tuple[Tensor, Logged]:
     match result:
-        case (Tensor() as loss, weight, Mapping() as logged):
+        case (Tensor() as loss, weight, Mapping() as logged) if loss.numel() == 1:
             weight = torch.as_tensor(weight, device=loss.device).detach()
-            return weight * loss, Logged(logged, weight)
-        case (Tensor() as loss, Mapping() as logged):
+            counts = (weight != 0).reshape(())
+            # A mean over no tokens is 0/0, and a weight of 0 would let that NaN through. The
+            # backward pass runs all the same: other replicas may expect its collectives.
+            for tensor in tree_leaves(output):
+                if torch.is_tensor(tensor) and tensor.grad_fn is not None:
+                    tensor.register_hook(partial(_zero_unless, counts))
+            return torch.where(counts, weight * loss, 0), Logged(logged, weight)
+        case (Tensor() as loss, Mapping() as logged) if loss.numel() == 1:
             if get_own_args().calculate_per_token_loss:
                 raise UsageError(
                     "--calculate-per-token-loss needs to know each microbatch's count of tokens.\n"
@@ -197,6 +204,10 @@ def _weighted(result: Any) -> tuple[Tensor, Logged]:
     )
 
 
+def _zero_unless(keep: Tensor, grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else torch.where(keep, grad, 0)
+
+
 def backward_step(
     optimizer: Any,
     input_tensor: Tensor | None,
@@ -205,8 +216,10 @@ def backward_step(
 ) -> Tensor | None:
     """Backpropagate one microbatch through one chunk, and return the gradient of its input.
 
-    Without `output_tensor_grad` the output is the loss, which the optimizer scales.
+    On the last stage, without `output_tensor_grad`, the output is the loss, which is scaled.
     """
+    if output_tensor_grad is None and not mpu.is_pipeline_last_stage():
+        return None  # the next stage made no use of this output
     with get_timers()("backward-compute"):
         if input_tensor is not None and input_tensor.requires_grad:
             input_tensor.retain_grad()

@@ -1,7 +1,9 @@
 """Means of a job's losses over microbatches and replicas, with the weights that it gave them."""
 
+import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, SupportsFloat
 
 import torch
 import torch.distributed as dist
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from megatron import device, mpu
 from megatron.distributed.gradient_buffer import main_gradient
+from megatron.errors import UsageError
 
 
 class Logged(dict[str, Any]):
@@ -24,20 +27,48 @@ def average_logged(microbatches: Sequence[Mapping[str, Any]]) -> dict[str, Tenso
 
     Values that a script has averaged over the replicas itself are left as they are by that.
     """
-    names = list(dict.fromkeys(name for logged in microbatches for name in logged))
+    if not microbatches:
+        return {}
+    names = _names_on_any_replica(list(dict.fromkeys(chain.from_iterable(microbatches))))
     if not names:
         return {}
     weights = _vector([getattr(logged, "weight", 1.0) for logged in microbatches])
     sums = []
     for name in names:
         counts = weights * _vector([name in logged for logged in microbatches])
-        values = _vector([logged.get(name, 0.0) for logged in microbatches])
+        values = _vector([_scalar(name, logged.get(name, 0.0)) for logged in microbatches])
         sums += [torch.where(counts != 0, counts * values, 0).sum(), counts.sum()]
     totals = torch.stack(sums).view(-1, 2)
     if mpu.get_data_parallel_world_size() > 1:
         dist.all_reduce(totals, group=mpu.get_data_parallel_group())
     means = torch.where(totals[:, 1] != 0, totals[:, 0] / totals[:, 1], 0).float()
     return dict(zip(names, means, strict=True))
+
+
+def _names_on_any_replica(names: list[str]) -> list[str]:
+    """A job may log a value only for some batches, and the replicas must sum the same table."""
+    replicas = mpu.get_data_parallel_world_size()
+    if replicas == 1:
+        return names
+    # Gathering objects is slow on many ranks, so it is done only if a checksum differs.
+    checksum = zlib.crc32(repr(names).encode())
+    extremes = _vector([checksum, -checksum])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, mpu.get_data_parallel_group())
+    if extremes.sum() == 0:
+        return names
+    gathered: list[Any] = [None] * replicas
+    dist.all_gather_object(gathered, names, mpu.get_data_parallel_group())
+    return list(dict.fromkeys(chain.from_iterable(gathered)))
+
+
+def _scalar(name: str, value: Any) -> Any:
+    is_tensor = torch.is_tensor(value)
+    if value.numel() == 1 if is_tensor else isinstance(value, SupportsFloat):
+        return value
+    found = f"a tensor of shape {list(value.shape)}" if is_tensor else f"a {type(value).__name__}"
+    raise UsageError(
+        f"the loss function logged {found} as {name!r}.\nEach logged value must be one number."
+    )
 
 
 @torch.no_grad()

@@ -77,6 +77,11 @@ def _provide(provider: ModelProvider) -> nn.Module:
             ) from None
         ends = {}
     module = provider(**ends)
+    if not isinstance(module, nn.Module):
+        raise UsageError(
+            f"the model provider returned {type(module).__name__}.\n"
+            "It must return one torch.nn.Module."
+        )
     if pipelined and not hasattr(module, "set_input_tensor"):
         raise UsageError(
             f"with a pipeline, {type(module).__name__} needs a method set_input_tensor(tensor).\n"
