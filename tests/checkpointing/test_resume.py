@@ -10,6 +10,7 @@ import pretrain_gpt
 from megatron import get_args
 from megatron.errors import UsageError
 from tests.support.jobs import DROPOUT, ONE_PROCESS, TINY, Layout, assert_tensors_close, train
+from tests.support.paths import REFERENCE
 
 slow = pytest.mark.slow
 SHORT = "--num-layers 4 --global-batch-size 8 --train-iters 6 --eval-interval 2"
@@ -179,7 +180,10 @@ def test_without_a_saved_optimizer_a_resume_says_what_to_add(tmp_path):
     [
         ("--hidden-size 32", "--hidden-size is 32 but the checkpoint has 16"),
         ("--optimizer sgd", "--optimizer is sgd but the checkpoint has adam"),
-        ("--tokenizer-type BertWordPieceCase", "--tokenizer-type is BertWordPieceCase but"),
+        (
+            f"--tokenizer-type BertWordPieceCase --vocab-file {REFERENCE}/tokenizer/vocab.txt",
+            "--tokenizer-type is BertWordPieceCase but",
+        ),
     ],
 )
 def test_another_model_is_refused(halfway, flags, message):
