@@ -118,9 +118,11 @@ def build_num_microbatches_calculator(args: Namespace) -> NumMicroBatchesCalcula
     return RampupBatchsizeNumMicroBatches(start, increment, samples, *sizes)
 
 
-def iterations_for_samples(calculator: NumMicroBatchesCalculator, train_samples: int) -> int:
-    """How many whole steps fit in `train_samples`. Leaves `calculator` at 0 consumed samples."""
-    iterations = consumed = 0
+def iterations_for_samples(
+    calculator: NumMicroBatchesCalculator, train_samples: int, consumed: int = 0
+) -> int:
+    """How many whole steps fit between `consumed` and `train_samples`. Leaves `calculator` at 0."""
+    iterations = 0
     while True:
         calculator.update(consumed, False)
         size = calculator.get_current_global_batch_size()
@@ -129,7 +131,7 @@ def iterations_for_samples(calculator: NumMicroBatchesCalculator, train_samples:
         iterations += 1
         consumed += size
     calculator.update(0, False)
-    return iterations + (train_samples - consumed) // size
+    return iterations + max(0, train_samples - consumed) // size
 
 
 def _check_ramp(start: int, increment: int, samples: int, final: int) -> None:

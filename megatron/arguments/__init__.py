@@ -45,7 +45,7 @@ def parse_args(
             args.displaced_defaults.pop(dest, None)
     check_head_size(args)
     derive_values(args)
-    check_layout(args)
+    check_layout(own_args(args))
     return args
 
 

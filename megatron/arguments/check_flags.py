@@ -20,6 +20,8 @@ _REQUIRED = (
 # Each of these needs at least one of the others.
 _NEEDS = {
     "save": ("save_interval",),
+    "num_query_groups": ("group_query_attention",),
+    "rope_scaling_factor": ("use_rope_scaling",),
     "async_save": ("save",),
     "keep_last_n_checkpoints": ("save",),
     "save_best": ("save",),
@@ -34,6 +36,7 @@ _NEEDS = {
 _KEEP_ONE = "Keep one of them."
 _EXCLUSIVE = (
     ("fp16", "bf16", _KEEP_ONE),
+    ("swiglu", "openai_gelu", _KEEP_ONE),
     ("seq_length", "encoder_seq_length", _KEEP_ONE),
     ("override_lr_scheduler", "use_checkpoint_lr_scheduler", _KEEP_ONE),
     ("train_iters", "train_samples", _KEEP_ONE),
@@ -91,6 +94,11 @@ def _check_combinations(args: Namespace) -> None:
     for first, second, remedy in _EXCLUSIVE:
         if _is_set(args, first) and _is_set(args, second):
             raise UsageError(f"{spell(first)} cannot be combined with {spell(second)}.\n{remedy}")
+    for dest in ("rotary_base", "use_rope_scaling"):
+        if _is_set(args, dest) and args.position_embedding_type != "rope":
+            raise UsageError(
+                f"{spell(dest)} needs --position-embedding-type rope.\nAdd that, or remove it."
+            )
     for dest, alternatives in _NEEDS.items():
         if _is_set(args, dest) and not any(_is_set(args, other) for other in alternatives):
             needed = " or ".join(map(spell, alternatives))

@@ -22,6 +22,16 @@ def check_head_size(args: Namespace) -> None:
 def check_layout(args: Namespace) -> None:
     """Check the derived values. The model comes first, since no number of ranks would cure it."""
     split_sizes = gcd(args.num_attention_heads, args.ffn_hidden_size)
+    if args.position_embedding_type == "rope" and args.kv_channels % 2:
+        raise UsageError(
+            f"rope turns pairs of features, but a head has {args.kv_channels}.\n"
+            "Choose an even --kv-channels."
+        )
+    if args.group_query_attention:
+        heads = args.num_attention_heads
+        _check_divides(args, "num_attention_heads", "num_query_groups", "Group counts", heads)
+        split_sizes = gcd(split_sizes, args.num_query_groups)
+        _check_divides(args, "num_query_groups", _TENSOR, "Tensor sizes", split_sizes)
     _check_divides(args, "num_attention_heads", _TENSOR, "Tensor sizes", split_sizes)
     _check_divides(args, "ffn_hidden_size", _TENSOR, "Tensor sizes", split_sizes)
     _check_divides(args, "num_layers", _PIPELINE, "Pipeline sizes", args.num_layers)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from megatron.arguments.displaced import own_args
 from megatron.console import print_rank_0
 from megatron.launch import current_launch
 
@@ -24,7 +25,9 @@ def derive_values(args: Namespace) -> None:
     """Add the derived attributes. Divisions round down here, and are checked afterwards."""
     _derive_layout(args)
     _fill(args, "global_batch_size", args.micro_batch_size * args.data_parallel_size)
-    _fill(args, "ffn_hidden_size", 4 * args.hidden_size)
+    # A gated MLP has three matrices, so it is narrower for the same number of weights.
+    gated_width = max(1, 8 * args.hidden_size // 3 // 64) * 64
+    _fill(args, "ffn_hidden_size", gated_width if own_args(args).swiglu else 4 * args.hidden_size)
     _fill(args, "kv_channels", args.hidden_size // args.num_attention_heads)
     _fill(args, "seq_length", args.encoder_seq_length)
     _fill(args, "encoder_seq_length", args.seq_length)

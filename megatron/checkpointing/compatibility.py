@@ -7,22 +7,13 @@ import torch
 from torch import nn
 
 from megatron import mpu, storage
+from megatron.arguments.architecture import STRUCTURE, architecture_of, describe_difference
+from megatron.console import print_rank_0
 from megatron.errors import UsageError
-from megatron.global_vars import get_args
+from megatron.global_vars import get_args, get_own_args
 
 CHECKPOINT_VERSION = 3.0
 """v2.5's number for the order of the attention weights. Our format has a version of its own."""
-
-# Settings whose change would make the same weights another function.
-_ARCHITECTURE = (
-    "num_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "ffn_hidden_size",
-    "kv_channels",
-    "max_position_embeddings",
-    "apply_residual_connection_post_layernorm",
-)
 
 _version: float | None = None
 
@@ -39,12 +30,15 @@ def set_checkpoint_version(value: float | None) -> None:
 
 def check_checkpoint_args(checkpoint_args: Namespace) -> None:
     """Refuse another architecture or another kind of tokenizer. Any parallel layout will do."""
-    args = get_args()
-    differences = [
-        f"--{name.replace('_', '-')} is {getattr(args, name)} but the checkpoint has {saved}"
-        for name in _ARCHITECTURE
-        if (saved := getattr(checkpoint_args, name, None)) not in (None, getattr(args, name))
-    ]
+    args = get_own_args()
+    own, saved = architecture_of(args), architecture_of(checkpoint_args)
+    changes = {
+        name: describe_difference(name, own[name], value)
+        for name, value in saved.items()
+        if value != own[name] and (value is not None or name == "onnx_safe")
+    }
+    fixed = (*STRUCTURE, *["max_position_embeddings"] * (args.position_embedding_type != "rope"))
+    differences = [text for name, text in changes.items() if name in fixed]
     ours, theirs = _tokenizer_kind(args), _tokenizer_kind(checkpoint_args)
     if ours and theirs and ours != theirs:
         differences.append(f"--tokenizer-type is {ours} but the checkpoint has {theirs}")
@@ -53,6 +47,8 @@ def check_checkpoint_args(checkpoint_args: Namespace) -> None:
             f"the checkpoint is of another model: {'; '.join(differences)}.\n"
             "Give the flags that it was trained with."
         )
+    if changes:
+        print_rank_0(f"warning: {'; '.join(changes.values())}.")
 
 
 def _tokenizer_kind(args: Namespace) -> str | None:

@@ -134,6 +134,11 @@ def _load_optimizer(
     for kind, placement, tensor in optimizer_state(weights, optimizer):
         if kind == "master":
             checkpoint.read_into(_most_exact(checkpoint, placement, tensor), tensor)
+        elif kind in kinds and f"{kind}/{placement.name}" not in checkpoint.shapes:
+            raise UsageError(
+                f"{checkpoint.folder} has no optimizer state for {placement.name}.\n"
+                "If that was frozen until now, add --no-load-optimizer-state."
+            )
         elif kind in kinds:
             checkpoint.read_into(of_kind(kind, placement), tensor)
         else:  # v2.5 saved no moments before the first update

@@ -3,8 +3,11 @@
 from argparse import Namespace
 from typing import Any
 
+from megatron import storage
 from megatron.console import print_rank_0
+from megatron.distributed.collectives import from_all_ranks
 from megatron.global_vars import get_own_args, update_num_microbatches
+from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
 from megatron.mpu.random import get_dropout_seed, set_dropout_seed
 
 _REQUEST_FLAGS = ("train_iters", "global_batch_size", "eval_iters", "eval_interval")
@@ -28,22 +31,36 @@ def restore_position(saved: dict[str, Any], in_place: bool) -> None:
         evaluations = iteration // args.eval_interval
         args.consumed_valid_samples = evaluations * args.eval_iters * args.global_batch_size
     update_num_microbatches(args.consumed_train_samples)
+    if args.train_samples is not None:  # the steps so far may have had another batch size
+        calculator = build_num_microbatches_calculator(args)
+        left = iterations_for_samples(calculator, args.train_samples, args.consumed_train_samples)
+        args.train_iters = iteration + left
+    if (before := saved_args.get("global_batch_size")) not in (None, args.global_batch_size):
+        print_rank_0(
+            f"warning: the global batch size was {before}, and is {args.global_batch_size}."
+        )
 
+    args.data_fingerprints = saved_args.get("data_fingerprints")
     args.data_requests = saved_args.get("data_requests")
     if not args.data_requests and all(saved_args.get(name) is not None for name in _REQUEST_FLAGS):
         args.data_requests = [samples_requested(Namespace(**saved_args))]
     if in_place:
         args.saved_iteration = iteration
-        args.best_validation = saved_args.get("best_validation")
+        best = saved_args.get("best_validation")
+        # A later best, in a part of the run that has since been abandoned, may have displaced it.
+        still_there = best and storage.iteration_folder(args.save, best["iteration"]).exists()
+        args.best_validation = from_all_ranks(best if still_there else None)[0]
 
     uses_saved_seed = saved["rng"] is not None and not args.no_load_rng
     set_dropout_seed(saved["rng"]["seed"] if uses_saved_seed else get_dropout_seed())
-    _warn_of_another_order(args, saved_args)
+    _compare_order(args, saved_args)
 
 
-def _warn_of_another_order(args: Namespace, saved: dict[str, Any]) -> None:
+def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
     """With the first request kept, the order of the samples depends on these settings alone."""
-    names = ["data_path", "split", "seed", "seq_length", "dataloader_type"]
+    names = ["seed", "seq_length", "dataloader_type"]
+    if not (args.data_fingerprints and args.data_fingerprints["train"]):
+        names += ["data_path", "split"]  # otherwise the data itself is compared, once it is open
     remedy = ""
     if args.dataloader_type == "cyclic":
         names.append("data_sharding")
@@ -52,7 +69,11 @@ def _warn_of_another_order(args: Namespace, saved: dict[str, Any]) -> None:
             remedy = " With --no-data-sharding, the cyclic order is the same on every layout."
     changed = [name for name in names if name in saved and saved[name] != getattr(args, name)]
     if changed:
-        print_rank_0(
-            f"warning: {', '.join(changed)} changed since the checkpoint, so samples may come in "
-            f"another order, and some may be repeated or skipped.{remedy}"
-        )
+        warn_of_another_order(", ".join(changed), remedy)
+
+
+def warn_of_another_order(what: str, remedy: str = "") -> None:
+    print_rank_0(
+        f"warning: {what} changed since the checkpoint, so samples may come in another order, and "
+        f"some may be repeated or skipped.{remedy}"
+    )

@@ -11,6 +11,7 @@ from megatron.console import print_rank_0
 from megatron.distributed.collectives import from_all_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_args
+from megatron.storage.folders import set_mark
 from megatron.storage.opening import Step
 
 
@@ -70,4 +71,4 @@ def _keep_as_evidence(folder: Path | None, problem: str) -> None:
     save = get_args().save
     if folder and save and dist.get_rank() == 0 and folder.parent.resolve() == Path(save).resolve():
         with suppress(UsageError):
-            storage.mark_damaged(folder, problem)
+            set_mark(folder, "DAMAGED", problem)

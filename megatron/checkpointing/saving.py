@@ -69,7 +69,8 @@ def save_checkpoint(
         file=shard_file() if mpu.get_data_parallel_rank() == 0 else None,
         pieces=pieces,
         metadata=_metadata(iteration, optimizer, lr_scheduler),
-        is_best=best is not None and best["iteration"] == iteration,
+        follows=getattr(args, "saved_iteration", 0),
+        best=best and best["iteration"],
         keep=args.keep_last_n_checkpoints,
         group=writers_group(dist.group.WORLD, timeout),
     )

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import lru_cache
@@ -16,6 +17,7 @@ from megatron import device, faults, storage
 from megatron.checkpointing.contents import Piece
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
+from megatron.storage.folders import iteration_of, set_mark, unmarked_saves
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,9 @@ class Save:
     """None on a rank that has nothing to write."""
     pieces: Sequence[Piece]
     metadata: dict[str, Any]
-    is_best: bool
+    follows: int
+    """The iteration that this run last saved in `root` or loaded from it; 0 if none."""
+    best: int | None
     keep: int | None
     group: dist.ProcessGroup
 
@@ -44,6 +48,7 @@ def write(save: Save) -> None:
     staging, first = storage.staging_folder(final), dist.get_rank() == 0
     if first:
         storage.prepare_staging(final)
+        _abandon_later_saves(save.root, save.follows)
     dist.barrier(save.group)
 
     record = None
@@ -55,15 +60,26 @@ def write(save: Save) -> None:
     if first:
         storage.write_manifest(staging, list(filter(None, records)), save.metadata)
         storage.commit(final)
-        if save.is_best:
-            storage.write_tracker(save.root, save.iteration, best=True)
+        if save.best is not None:
+            storage.write_tracker(save.root, save.best, best=True)
         storage.write_tracker(save.root, save.iteration)
         print_rank_0(
-            f"> saved iteration {save.iteration} in {final}{', the best so far' * save.is_best}"
+            f"> saved iteration {save.iteration} in {final}{', the best so far' * (save.best == save.iteration)}"
         )
         if save.keep is not None:
             _prune(save.root, save.iteration, save.keep)
     dist.barrier(save.group)
+
+
+def _abandon_later_saves(root: Path, follows: int) -> None:
+    """Keep what another run, or this one before it was taken back, has saved beyond this point."""
+    with suppress(storage.DamagedCheckpointError):  # a garbled tracker claims nothing
+        tracked = storage.read_tracker(root)
+        later = unmarked_saves(root, follows + 1, tracked) if isinstance(tracked, int) else []
+        for folder in later:
+            set_mark(folder, "ABANDONED", f"A run that did not lead here went on from {follows}.")
+        if storage.read_tracker(root, best=True) in map(iteration_of, later):
+            storage.tracker_path(root, best=True).unlink()
 
 
 def _prune(root: Path, newest: int, keep: int) -> None:

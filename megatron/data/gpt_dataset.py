@@ -2,6 +2,7 @@
 
 import operator
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +63,8 @@ class GPTDataset(Dataset[dict[str, np.ndarray]]):
         lengths = sizes[documents]
         self.plan = EpochPlan(int(lengths.sum(dtype=np.int64)), int(seq_length), int(num_samples))
         self._check_plan(len(documents))
+        self.fingerprint = f"{len(documents)}:{zlib.crc32(lengths.astype('<i8').tobytes()):08x}"
+        """Stands for the documents' lengths, on which the order depends, wherever the files are."""
         self._index = cached_index(
             partial(build_sample_index, documents, sizes, self.plan, seed),
             kind="gpt",

@@ -7,12 +7,13 @@ be repeated bit for bit. Tests compare each with its textbook form, in `plain` o
 from megatron.kernels.attention import attention
 from megatron.kernels.dropout import dropout_add
 from megatron.kernels.linear import embedding, linear
-from megatron.kernels.loss import VocabShard, cross_entropy, linear_cross_entropy
+from megatron.kernels.loss import Regularizers, VocabShard, cross_entropy, linear_cross_entropy
 from megatron.kernels.masks import AttentionMask
-from megatron.kernels.norms import layer_norm, squared_norms
+from megatron.kernels.norms import layer_norm, rms_norm, squared_norms
 
 __all__ = [
     "AttentionMask",
+    "Regularizers",
     "VocabShard",
     "attention",
     "cross_entropy",
@@ -21,5 +22,6 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "rms_norm",
     "squared_norms",
 ]

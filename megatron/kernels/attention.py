@@ -22,7 +22,14 @@ it computes them again there, so that memory grows only linearly with the sequen
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, dropout: float, seed: int
 ) -> Tensor:
-    """`softmax(q kᵀ / √width) v`, all as `[batch, head, position, width]`."""
+    """`softmax(q kᵀ / √width) v`, all as `[batch, head, position, width]`.
+
+    With fewer key and value heads, each serves that many neighbouring query heads.
+    """
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = (
+            x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value)
+        )
     if mask.blind is not None:
         query = query.masked_fill(mask.blind, 0)  # equal scores, through which no gradient flows
     if query.is_cpu:

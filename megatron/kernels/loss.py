@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +44,16 @@ class VocabShard:
         return column.clamp(0, width - 1), (column >= 0) & (column < self.real)
 
 
+class Regularizers(NamedTuple):
+    label_smoothing: float = 0.0
+    """The share of each target that is spread evenly over the real vocabulary."""
+    z_loss: float = 0.0
+    """The weight of (log Σ exp(logit))², which keeps the logits from drifting."""
+
+
+_NONE = Regularizers()
+
+
 def _row_blocks(logits: Tensor) -> list[slice]:
     elements = _WIDENED_ELEMENTS_CPU if logits.is_cpu else _WIDENED_ELEMENTS_GPU
     return _slices(len(logits), elements // logits.shape[1])
@@ -63,98 +73,130 @@ def _exp_(x: Tensor) -> Tensor:
     return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
-def _statistics(logits: Tensor, column: Tensor, held: Tensor) -> Tensor:
-    """`[tokens, 4]`: the largest logit, Σ exp(logit - largest), the target's logit, and `held`."""
-    largest, total = logits.new_empty((2, len(logits), 1), dtype=_wide(logits.dtype))
-    for rows in _row_blocks(logits):
-        block = logits[rows].to(largest.dtype, copy=True)
-        torch.amax(block, dim=1, keepdim=True, out=largest[rows])
-        largest[rows].clamp_(min=torch.finfo(largest.dtype).min)  # a shard may be all -inf
-        torch.sum(_exp_(block.sub_(largest[rows])), dim=1, keepdim=True, out=total[rows])
-    picked = logits.gather(1, column).masked_fill(~held, 0)
-    return torch.cat([largest, total, picked, held], dim=1)
+@dataclass(frozen=True)
+class _Targets:
+    """A microbatch's targets as one shard sees them, and the loss that is taken against them."""
 
+    column: Tensor
+    held: Tensor
+    shard: VocabShard
+    regularizers: Regularizers
 
-def _loss_and_normalizer(statistics: Tensor, shard: VocabShard) -> tuple[Tensor, Tensor]:
-    """Join all shards' statistics, in one collective. The normalizer is log Σ exp(logit)."""
-    largest, total, picked, held = shard.stack(statistics).unbind(-1)  # each [shards, tokens]
-    overall = largest.amax(0)
-    log_total = (total * (largest - overall).exp()).sum(0).log()
-    below_largest = torch.where(held.any(0), overall - picked.sum(0), 0)
-    return log_total + below_largest, (log_total + overall)[:, None]
+    def __getitem__(self, rows: slice) -> "_Targets":
+        return replace(self, column=self.column[rows], held=self.held[rows])
 
+    def statistics(self, logits: Tensor) -> Tensor:
+        """`[tokens, 6]`: all that `loss` needs to know of this shard's logits."""
+        real = self.shard.real
+        largest, total, summed = logits.new_zeros((3, len(logits), 1), dtype=_wide(logits.dtype))
+        for rows in _row_blocks(logits):
+            block = logits[rows].to(largest.dtype, copy=True)
+            if self.regularizers.label_smoothing:
+                torch.sum(block[:, :real], dim=1, keepdim=True, out=summed[rows])
+            torch.amax(block, dim=1, keepdim=True, out=largest[rows])
+            largest[rows].clamp_(min=torch.finfo(largest.dtype).min)  # a shard may be all -inf
+            torch.sum(_exp_(block.sub_(largest[rows])), dim=1, keepdim=True, out=total[rows])
+        picked = logits.gather(1, self.column).masked_fill(~self.held, 0)
+        return torch.cat(
+            [largest, total, picked, self.held, summed, torch.full_like(total, real)], 1
+        )
 
-def _gradient(
-    out: Tensor, logits: Tensor, column: Tensor, held: Tensor, normalizer: Tensor, grad: Tensor
-) -> Tensor:
-    """Write `(softmax - one-hot) * grad` to `out`, which may be `logits` itself."""
-    minus_one = -held.to(normalizer.dtype)
-    for rows in _row_blocks(logits):
-        block = logits[rows].to(normalizer.dtype, copy=out is not logits)
-        _exp_(block.sub_(normalizer[rows])).scatter_add_(1, column[rows], minus_one[rows])
-        out[rows] = block.mul_(grad[rows])
-    return out
+    def loss(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
+        """Join all shards' statistics, in one collective.
+
+        Returns the losses, and for `gradient` each token's log Σ exp(logit) and vocabulary size.
+        """
+        largest, total, picked, held, summed, real = self.shard.stack(statistics).unbind(-1)
+        overall, vocab_size = largest.amax(0), real.sum(0)  # from [shards, tokens]
+        log_total = (total * (largest - overall).exp()).sum(0).log()
+        normalizer = log_total + overall
+        loss = log_total + torch.where(held.any(0), overall - picked.sum(0), 0)
+        smoothing, z_loss = self.regularizers
+        if smoothing:
+            loss = torch.lerp(loss, normalizer - summed.sum(0) / vocab_size, smoothing)
+        if z_loss:
+            loss = loss + z_loss * normalizer.square()
+        return loss, torch.stack([normalizer, vocab_size], dim=1)
+
+    def gradient(self, out: Tensor, logits: Tensor, joined: Tensor, grad: Tensor) -> Tensor:
+        """Write `(softmax - target distribution) * grad` to `out`, which may be `logits` itself."""
+        normalizer, vocab_size = joined.split(1, dim=1)
+        smoothing, z_loss = self.regularizers
+        on_target = self.held.to(joined.dtype) * (smoothing - 1)
+        for rows in _row_blocks(logits):
+            block = logits[rows].to(joined.dtype, copy=out is not logits)
+            _exp_(block.sub_(normalizer[rows]))
+            if z_loss:
+                block.mul_(1 + 2 * z_loss * normalizer[rows])
+            if smoothing:
+                block[:, : self.shard.real].sub_(smoothing / vocab_size[rows])
+            out[rows] = block.scatter_add_(1, self.column[rows], on_target[rows]).mul_(grad[rows])
+        return out
 
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, shard: VocabShard) -> Tensor:
-        column, held = shard.locate(target, logits.shape[1])
-        loss, normalizer = _loss_and_normalizer(_statistics(logits, column, held), shard)
-        ctx.save_for_backward(logits, column, held, normalizer)
-        return loss.view(target.shape).clone()
+    def forward(ctx: Any, logits: Tensor, targets: _Targets) -> Tensor:
+        loss, joined = targets.loss(targets.statistics(logits))
+        ctx.save_for_backward(logits, joined)
+        ctx.targets = targets
+        return loss
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, column, held, normalizer = ctx.saved_tensors
-        out = torch.empty_like(logits)
-        return _gradient(out, logits, column, held, normalizer, grad.reshape(-1, 1)), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        logits, joined = ctx.saved_tensors
+        return ctx.targets.gradient(torch.empty_like(logits), logits, joined, grad[:, None]), None
 
 
-def cross_entropy(logits: Tensor, target: Tensor, shard: VocabShard) -> Tensor:
+def cross_entropy(
+    logits: Tensor, target: Tensor, shard: VocabShard, regularizers: Regularizers = _NONE
+) -> Tensor:
     """The loss of each token. A target that no shard holds counts as having the largest logit."""
-    return _CrossEntropy.apply(logits.reshape(-1, logits.shape[-1]), target, shard)
+    targets = _Targets(*shard.locate(target, logits.shape[-1]), shard, regularizers)
+    return _CrossEntropy.apply(logits.reshape(-1, logits.shape[-1]), targets).view(target.shape)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, target: Tensor, shard: VocabShard) -> Tensor:
-        column, held = shard.locate(target, len(weight))
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: _Targets) -> Tensor:
         rows_that_fit = MAX_KEPT_LOGIT_BYTES // (len(weight) * x.element_size())
         keep = len(x) <= rows_that_fit
         ctx.pieces = _slices(len(x), rows_that_fit if keep else rows_that_fit // 4)
         statistics = []
         for rows in ctx.pieces:
-            logits = shard.mask_padding_(matmul(x[rows], weight.t()))
-            statistics.append(_statistics(logits, column[rows], held[rows]))
-        loss, normalizer = _loss_and_normalizer(torch.cat(statistics), shard)
-        ctx.save_for_backward(x, weight, column, held, normalizer)
-        ctx.parameter, ctx.shard, ctx.logits = weight, shard, logits if keep else None
-        return loss.view(target.shape).clone()
+            logits = targets.shard.mask_padding_(matmul(x[rows], weight.t()))
+            statistics.append(targets[rows].statistics(logits))
+        loss, joined = targets.loss(torch.cat(statistics))
+        ctx.save_for_backward(x, weight, joined)
+        ctx.parameter, ctx.targets, ctx.logits = weight, targets, logits if keep else None
+        return loss
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        x, weight, column, held, normalizer = ctx.saved_tensors
-        grad, grad_x = grad.reshape(-1, 1), torch.empty_like(x)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, joined = ctx.saved_tensors
+        grad_x, shard = torch.empty_like(x), ctx.targets.shard
         buffer = total = buffered_gradient(ctx.parameter) if ctx.needs_input_grad[1] else None
         if buffer is None and ctx.needs_input_grad[1]:
-            total = torch.zeros_like(weight, dtype=normalizer.dtype)
+            total = torch.zeros_like(weight, dtype=joined.dtype)
         for rows in ctx.pieces:
             # Their gradient overwrites the kept logits, so a second backward pass makes them anew.
             logits, ctx.logits = ctx.logits, None
             if logits is None:
-                logits = ctx.shard.mask_padding_(matmul(x[rows], weight.t()))
-            _gradient(logits, logits, column[rows], held[rows], normalizer[rows], grad[rows])
-            logits[:, ctx.shard.real :] = 0
+                logits = shard.mask_padding_(matmul(x[rows], weight.t()))
+            ctx.targets[rows].gradient(logits, logits, joined[rows], grad[rows, None])
+            logits[:, shard.real :] = 0
             grad_x[rows] = matmul(logits, weight)
             if total is not None:
                 add_matmul_(total, logits.t(), x[rows])
         grad_weight = total.to(weight.dtype) if buffer is None and total is not None else None
-        return grad_x, grad_weight, None, None
+        return grad_x, grad_weight, None
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, target: Tensor, shard: VocabShard) -> Tensor:
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, target: Tensor, shard: VocabShard, regularizers: Regularizers = _NONE
+) -> Tensor:
     """`cross_entropy(x @ weight.T)`, holding at most one copy of the logits, in the type of `x`."""
-    return _LinearCrossEntropy.apply(x.reshape(-1, x.shape[-1]), weight, target, shard)
+    targets = _Targets(*shard.locate(target, len(weight)), shard, regularizers)
+    return _LinearCrossEntropy.apply(x.reshape(-1, x.shape[-1]), weight, targets).view(target.shape)

@@ -9,11 +9,21 @@ from torch import Tensor
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     """Normalize the last axes of `x`, which may be wider than `weight`. The result has its type."""
-    # On CPU the 16-bit kernel also sums the parameters' gradients in 16 bits: over 4,096 rows,
-    # the bias's comes out a quarter off.
-    dtype = torch.promote_types(x.dtype, torch.float32 if x.is_cpu else weight.dtype)
+    dtype = _working_type(x, weight)
     output = F.layer_norm(x.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps)
     return output.to(weight.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """As `layer_norm`, with no mean taken off and no bias."""
+    dtype = _working_type(x, weight)
+    return F.rms_norm(x.to(dtype), weight.shape, weight.to(dtype), eps).to(weight.dtype)
+
+
+def _working_type(x: Tensor, weight: Tensor) -> torch.dtype:
+    # On CPU the 16-bit layer norm also sums the parameters' gradients in 16 bits: over 4,096 rows,
+    # the bias's comes out a quarter off.
+    return torch.promote_types(x.dtype, torch.float32 if x.is_cpu else weight.dtype)
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,20 @@ def _spelled_out_gelu(x: Tensor) -> Tensor:
     return 0.5 * x * (1 + torch.erf(x / 1.41421))
 
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_onnx": _spelled_out_gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+def _swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value
+
+
+class Activation(NamedTuple):
+    function: Callable[[Tensor], Tensor]
+    inputs: int = 1
+    """How many features it takes for each that it gives. They lie in that many blocks."""
+
+
+ACTIVATIONS = {
+    "gelu": Activation(F.gelu),
+    "gelu_onnx": Activation(_spelled_out_gelu),
+    "gelu_tanh": Activation(partial(F.gelu, approximate="tanh")),
+    "swiglu": Activation(_swiglu, inputs=2),
 }

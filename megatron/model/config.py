@@ -1,7 +1,8 @@
 """Everything that defines a transformer, apart from how it is spread over ranks."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -25,6 +26,18 @@ class TransformerConfig:
     """The rows that exist: a multiple of the tensor size."""
     activation: str = "gelu_tanh"
     """A key of `megatron.model.activations.ACTIVATIONS`."""
+    num_query_groups: int | None = None
+    """The number of key and value heads. None gives every head its own."""
+    position_embedding_type: str = "learned_absolute"
+    rotary_base: float = 10000.0
+    rope_scaling_factor: float | None = None
+    normalization: str = "LayerNorm"
+    add_bias_linear: bool = True
+    add_qkv_bias: bool = False
+    qk_layernorm: bool = False
+    untie_embeddings_and_output_weights: bool = False
+    label_smoothing: float = 0.0
+    z_loss_coeff: float = 0.0
     layernorm_epsilon: float = 1e-5
     apply_residual_connection_post_layernorm: bool = False
     hidden_dropout: float = 0.0
@@ -48,35 +61,24 @@ class TransformerConfig:
                 "Give --vocab-file and --merge-file for GPT2BPETokenizer, or another "
                 "--tokenizer-type: NullTokenizer with --vocab-size N suits data that is ids."
             )
-        return cls(
-            num_layers=args.num_layers,
-            hidden_size=args.hidden_size,
-            num_attention_heads=args.num_attention_heads,
-            ffn_hidden_size=args.ffn_hidden_size,
-            kv_channels=args.kv_channels,
-            max_position_embeddings=args.max_position_embeddings,
-            vocab_size=min(
-                args.trained_vocab_size or args.padded_vocab_size, args.padded_vocab_size
-            ),
-            padded_vocab_size=args.padded_vocab_size,
-            activation=activation_name(args),
-            layernorm_epsilon=args.layernorm_epsilon,
-            apply_residual_connection_post_layernorm=args.apply_residual_connection_post_layernorm,
-            hidden_dropout=args.hidden_dropout,
-            attention_dropout=args.attention_dropout,
-            init_method_std=args.init_method_std,
-            seed=args.seed,
-            params_dtype=args.params_dtype,
-            fp32_residual_connection=args.fp32_residual_connection,
-            checkpoint_num_layers=args.checkpoint_num_layers
+        padded = args.padded_vocab_size
+        derived: dict[str, Any] = {
+            "vocab_size": min(args.trained_vocab_size or padded, padded),
+            "activation": activation_name(args),
+            "num_query_groups": args.num_query_groups if args.group_query_attention else None,
+            "rope_scaling_factor": args.rope_scaling_factor if args.use_rope_scaling else None,
+            "checkpoint_num_layers": args.checkpoint_num_layers
             if args.checkpoint_activations
             else None,
-            distribute_checkpointed_activations=args.distribute_checkpointed_activations,
-        )
+        }
+        as_given = (field.name for field in fields(cls) if field.name not in derived)
+        return cls(**{name: getattr(args, name) for name in as_given}, **derived)
 
 
 def activation_name(args: Namespace) -> str:
     """v2.5's fused GELU was the tanh form, so turning that fusion off changes the function."""
+    if args.swiglu:
+        return "swiglu"
     if args.bias_gelu_fusion or args.openai_gelu:
         return "gelu_tanh"
     return "gelu_onnx" if args.onnx_safe else "gelu"

@@ -1,17 +1,20 @@
-"""GPT: the shared body with a causal mask, and an output layer tied to the word embedding."""
+"""GPT: the shared body with a causal mask, and an output layer."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from megatron.kernels import Regularizers
 from megatron.model.config import TransformerConfig
 from megatron.model.enums import AttnMaskType
 from megatron.model.language_model import get_language_model, parallel_lm_logits
+from megatron.model.module import word_embedding
 from megatron.model.state_dicts import NestedStateModule
 from megatron.model.transformer import KeyValue
 from megatron.model.utils import init_method_normal
 from megatron.mpu.cross_entropy import vocab_parallel_output_loss
+from megatron.mpu.initialization import initialize_weights
 
 
 class GPTModel(NestedStateModule):
@@ -25,8 +28,9 @@ class GPTModel(NestedStateModule):
         post_process: bool = True,
         config: TransformerConfig | None = None,
     ) -> None:
-        super().__init__()
         config = config or TransformerConfig.from_args()
+        super().__init__(share_word_embeddings=not config.untie_embeddings_and_output_weights)
+        self.regularizers = Regularizers(config.label_smoothing, config.z_loss_coeff)
         self.vocab_size = config.vocab_size
         self.parallel_output = parallel_output
         self.pre_process, self.post_process = pre_process, post_process
@@ -38,7 +42,20 @@ class GPTModel(NestedStateModule):
             post_process=post_process,
             config=config,
         )
-        self.initialize_word_embeddings(init_method_normal, config)
+        if self.share_word_embeddings:
+            self.initialize_word_embeddings(init_method_normal, config)
+        elif post_process:
+            # Split and padded as the embedding is, though only its weight is used.
+            self.output_layer = word_embedding(config, init_method_normal(config.init_method_std))
+            initialize_weights(self.output_layer, config.seed, prefix="output_layer.")
+
+    def output_weight(self) -> Tensor:
+        """On the last stage, this rank's rows of the matrix that gives the logits."""
+        return (
+            self.word_embeddings_weight()
+            if self.share_word_embeddings
+            else self.output_layer.weight
+        )
 
     def set_input_tensor(self, input_tensor: Tensor | None) -> None:
         self.language_model.set_input_tensor(input_tensor)
@@ -70,9 +87,10 @@ class GPTModel(NestedStateModule):
         if not self.post_process:
             return output
         hidden, presents = output if get_key_value else (output, None)
-        weight = self.word_embeddings_weight()
+        weight = self.output_weight()
         if labels is not None:
-            return vocab_parallel_output_loss(hidden, weight, labels, self.vocab_size)
+            regularizers = self.regularizers if self.training else Regularizers()
+            return vocab_parallel_output_loss(hidden, weight, labels, self.vocab_size, regularizers)
         parallel = forward_method_parallel_output
         parallel = self.parallel_output if parallel is None else parallel
         logits = parallel_lm_logits(hidden, weight, parallel, vocab_size=self.vocab_size)

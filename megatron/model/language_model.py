@@ -14,8 +14,9 @@ from megatron.model.config import TransformerConfig
 from megatron.model.enums import AttnMaskType
 from megatron.model.layers import Dropout, LookupTable
 from megatron.model.module import word_embedding
+from megatron.model.rotary import Rotation
 from megatron.model.state_dicts import NestedStateModule
-from megatron.model.transformer import KeyValue, ParallelTransformer, Projections
+from megatron.model.transformer import KeyValue, ParallelTransformer, Positions, Projections
 from megatron.model.utils import get_linear_layer, init_method_normal, scaled_init_method_normal
 from megatron.mpu.cross_entropy import vocab_parallel_logits
 from megatron.mpu.initialization import InitMethod, initialize_weights
@@ -42,7 +43,10 @@ class Embedding(nn.Module):
         width, dtype = config.hidden_size, config.params_dtype
         self.fp32_residual_connection = config.fp32_residual_connection
         self.word_embeddings = word_embedding(config, init)
-        self.position_embeddings = LookupTable(config.max_position_embeddings, width, init, dtype)
+        self.position_embeddings = None
+        if config.position_embedding_type == "learned_absolute":
+            rows = config.max_position_embeddings
+            self.position_embeddings = LookupTable(rows, width, init, dtype)
         self.tokentype_embeddings = (
             LookupTable(num_tokentypes, width, init, dtype) if num_tokentypes else None
         )
@@ -51,7 +55,9 @@ class Embedding(nn.Module):
     def forward(
         self, input_ids: Tensor, position_ids: Tensor, tokentype_ids: Tensor | None = None
     ) -> Tensor:
-        x = self.word_embeddings(input_ids) + self.position_embeddings(position_ids)
+        x = self.word_embeddings(input_ids)
+        if self.position_embeddings is not None:
+            x = x + self.position_embeddings(position_ids)
         if tokentype_ids is not None:
             assert self.tokentype_embeddings is not None, "this model has no token types"
             x = x + self.tokentype_embeddings(tokentype_ids)
@@ -89,7 +95,7 @@ class TransformerLanguageModel(NestedStateModule):
     ) -> None:
         super().__init__()
         self.pre_process, self.post_process = pre_process, post_process
-        self.hidden_size, self.mask_type = config.hidden_size, mask_type
+        self.config, self.hidden_size, self.mask_type = config, config.hidden_size, mask_type
         self.input_tensor: Tensor | None = None
         if pre_process:
             self.embedding = Embedding(config, make.init_method, num_tokentypes)
@@ -120,10 +126,12 @@ class TransformerLanguageModel(NestedStateModule):
             x = self.input_tensor
 
         mask = self._mask(enc_attn_mask, x, past=len(layer_past[0][0]) if layer_past else 0)
+        rotates = self.config.position_embedding_type == "rope"
+        positions = Positions(mask, Rotation.of(enc_position_ids, self.config) if rotates else None)
         if layer_past is None and not get_key_value:
-            x, presents = self.encoder(x, mask), None
+            x, presents = self.encoder(x, positions), None
         else:
-            x, presents = self.encoder.forward_with_cache(x, mask, layer_past)
+            x, presents = self.encoder.forward_with_cache(x, positions, layer_past)
         if self.post_process:
             x = x.transpose(0, 1).contiguous()
         output = [x, presents] if get_key_value else x

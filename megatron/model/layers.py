@@ -5,13 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from megatron import device, kernels
+from megatron import device, kernels, mpu
 from megatron.mpu.initialization import InitMethod
 from megatron.mpu.random import draw_seed
 
 
 class LayerNorm(nn.LayerNorm):
-    """Layer normalization that also takes an fp32 residual stream when its weights are 16-bit."""
+    """Layer normalization that also takes an fp32 residual stream when its weights are 16-bit.
+
+    `split_input` says that each tensor rank normalizes other vectors, so that the gradients of the
+    weights, which all of them hold, must be summed.
+    """
 
     def __init__(
         self,
@@ -19,12 +23,42 @@ class LayerNorm(nn.LayerNorm):
         eps: float = 1e-5,
         *,
         params_dtype: torch.dtype | None = None,
+        split_input: bool = False,
     ) -> None:
         shape = normalized_shape if isinstance(normalized_shape, int) else list(normalized_shape)
         super().__init__(shape, eps, device=device.for_parameters(), dtype=params_dtype)
+        self.split_input = split_input
 
     def forward(self, input: Tensor) -> Tensor:
-        return kernels.layer_norm(input, self.weight, self.bias, self.eps)
+        weight, bias = (_shared(tensor, self.split_input) for tensor in (self.weight, self.bias))
+        return kernels.layer_norm(input, weight, bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    """As `LayerNorm`, with no mean taken off and no bias."""
+
+    eps: float
+
+    def __init__(
+        self,
+        width: int,
+        eps: float,
+        *,
+        params_dtype: torch.dtype | None = None,
+        split_input: bool = False,
+    ) -> None:
+        super().__init__(width, eps, device=device.for_parameters(), dtype=params_dtype)
+        self.split_input = split_input
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.rms_norm(x, _shared(self.weight, self.split_input), self.eps)
+
+
+NORMS: dict[str, type[LayerNorm | RMSNorm]] = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
+
+
+def _shared(parameter: Tensor, split_input: bool) -> Tensor:
+    return mpu.copy_to_tensor_model_parallel_region(parameter) if split_input else parameter
 
 
 class Dropout(nn.Module):

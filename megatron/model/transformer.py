@@ -15,13 +15,14 @@ from megatron import kernels, mpu
 from megatron.kernels import AttentionMask
 from megatron.model.activations import ACTIVATIONS
 from megatron.model.config import TransformerConfig
-from megatron.model.layers import Dropout, LayerNorm
+from megatron.model.layers import NORMS, Dropout
+from megatron.model.rotary import Rotation
 from megatron.mpu import groups
 from megatron.mpu.initialization import InitMethod
 from megatron.pipeline.partition import stage_layers
 
 KeyValue = tuple[Tensor, Tensor]
-"""One layer's keys and values, each `[positions so far, b, n, d]`."""
+"""One layer's keys and values, each `[positions so far, b, key and value heads, d]`."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,12 @@ class Projections:
     init_method: InitMethod
     output_init_method: InitMethod
 
-    def from_residual(self, features: int) -> mpu.ColumnParallelLinear:
+    def from_residual(self, features: int, bias: bool, blocks: int = 1) -> mpu.ColumnParallelLinear:
         return mpu.ColumnParallelLinear(
             self.config.hidden_size,
-            features,
+            blocks * features,
+            bias,
+            stride=blocks,
             gather_output=False,
             init_method=self.init_method,
             params_dtype=self.config.params_dtype,
@@ -46,6 +49,7 @@ class Projections:
         return mpu.RowParallelLinear(
             features,
             self.config.hidden_size,
+            self.config.add_bias_linear,
             input_is_parallel=True,
             init_method=self.output_init_method,
             params_dtype=self.config.params_dtype,
@@ -53,39 +57,73 @@ class Projections:
         )
 
 
-def _norm(config: TransformerConfig) -> LayerNorm:
-    return LayerNorm(config.hidden_size, config.layernorm_epsilon, params_dtype=config.params_dtype)
+@dataclass(frozen=True)
+class Positions:
+    """What attention needs to know of a microbatch's positions. A stage's layers all share it."""
+
+    mask: AttentionMask
+    rotation: Rotation | None = None
+
+
+def _norm(config: TransformerConfig, of_heads: bool = False) -> nn.Module:
+    return NORMS[config.normalization](
+        config.kv_channels if of_heads else config.hidden_size,
+        config.layernorm_epsilon,
+        params_dtype=config.params_dtype,
+        split_input=of_heads,
+    )
 
 
 class ParallelAttention(nn.Module):
+    """The rows of `query_key_value` go group by group: its query heads, its key, its value.
+
+    So a tensor rank's slice holds whole groups. With one head in a group, this is v2.5's order.
+    """
+
     def __init__(self, config: TransformerConfig, make: Projections, number: int) -> None:
         super().__init__()
-        tensor_size = mpu.get_tensor_model_parallel_world_size()
-        self.heads = mpu.divide(config.num_attention_heads, tensor_size)
-        features = config.num_attention_heads * config.kv_channels
-        self.query_key_value = make.from_residual(3 * features)
+        heads, width = config.num_attention_heads, config.kv_channels
+        all_groups = config.num_query_groups or heads
+        self.groups = mpu.divide(all_groups, mpu.get_tensor_model_parallel_world_size())
+        self.heads_in_group = mpu.divide(heads, all_groups)
+        has_bias = config.add_bias_linear or config.add_qkv_bias
+        self.query_key_value = make.from_residual((heads + 2 * all_groups) * width, has_bias)
+        self.q_layernorm = _norm(config, of_heads=True) if config.qk_layernorm else None
+        self.k_layernorm = _norm(config, of_heads=True) if config.qk_layernorm else None
         self.attention_dropout = Dropout(config.attention_dropout, f"{number}.scores", split=True)
-        self.dense = make.to_residual(features)
+        self.dense = make.to_residual(heads * width)
 
     def forward(
-        self, x: Tensor, mask: AttentionMask, past: KeyValue | None = None
+        self, x: Tensor, positions: Positions, past: KeyValue | None = None
     ) -> tuple[Tensor, KeyValue]:
-        mixed, _ = self.query_key_value(x)
-        query, key, value = mixed.unflatten(-1, (self.heads, 3, -1)).unbind(-2)  # [s, b, n, d]
+        query, key, value = self._project(x, positions.rotation)
         if past is not None:
             # A 16-bit last stage has handed its cache out in fp32.
             key, value = torch.cat([past[0].to(key), key]), torch.cat([past[1].to(value), value])
         q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))  # [b, n, s, d]
-        context = kernels.attention(q, k, v, mask, *self.attention_dropout.draw())
+        context = kernels.attention(q, k, v, positions.mask, *self.attention_dropout.draw())
         output, _ = self.dense(context.permute(2, 0, 1, 3).flatten(2))
         return output, (key, value)
 
+    def _project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries `[s, b, n, d]`, and keys and values `[s, b, groups, d]`."""
+        mixed, _ = self.query_key_value(x)
+        mixed = mixed.unflatten(-1, (self.groups, self.heads_in_group + 2, -1))
+        query, key, value = (t.flatten(2, 3) for t in mixed.split([self.heads_in_group, 1, 1], 3))
+        if self.q_layernorm is not None and self.k_layernorm is not None:
+            query, key = self.q_layernorm(query), self.k_layernorm(key)
+        return (query, key, value) if rotation is None else (rotation(query), rotation(key), value)
+
 
 class ParallelMLP(nn.Module):
+    """When it is gated, the whole `dense_h_to_4h` is the gate's rows and then the value's."""
+
     def __init__(self, config: TransformerConfig, make: Projections) -> None:
         super().__init__()
-        self.dense_h_to_4h = make.from_residual(config.ffn_hidden_size)
-        self.activation = ACTIVATIONS[config.activation]
+        self.activation, blocks = ACTIVATIONS[config.activation]
+        self.dense_h_to_4h = make.from_residual(
+            config.ffn_hidden_size, config.add_bias_linear, blocks
+        )
         self.dense_4h_to_h = make.to_residual(config.ffn_hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -108,10 +146,10 @@ class ParallelTransformerLayer(nn.Module):
         self.mlp_output_dropout = Dropout(config.hidden_dropout, f"{number}.mlp")
 
     def forward(
-        self, x: Tensor, mask: AttentionMask, past: KeyValue | None = None
+        self, x: Tensor, positions: Positions, past: KeyValue | None = None
     ) -> tuple[Tensor, KeyValue]:
         normed = self.input_layernorm(x)
-        attended, present = self.self_attention(normed, mask, past)
+        attended, present = self.self_attention(normed, positions, past)
         x = self.attention_output_dropout(attended, residual=self._residual(x, normed))
         normed = self.post_attention_layernorm(x)
         x = self.mlp_output_dropout(self.mlp(normed), residual=self._residual(x, normed))
@@ -141,29 +179,29 @@ class ParallelTransformer(nn.Module):
         self.layers.first = numbers.start
         self.final_layernorm = _norm(config) if post_process else nn.Identity()
 
-    def forward(self, x: Tensor, mask: AttentionMask) -> Tensor:
+    def forward(self, x: Tensor, positions: Positions) -> Tensor:
         layers, together = list(self.layers), self.config.checkpoint_num_layers
         if together is None or not torch.is_grad_enabled():
-            return self.final_layernorm(_run(layers, mask, x))
+            return self.final_layernorm(_run(layers, positions, x))
         for start in range(0, len(layers), together):
-            segment = partial(_run, layers[start : start + together], mask)
+            segment = partial(_run, layers[start : start + together], positions)
             x = mpu.checkpoint(
                 segment, x, distribute=self.config.distribute_checkpointed_activations
             )
         return self.final_layernorm(x)
 
     def forward_with_cache(
-        self, x: Tensor, mask: AttentionMask, pasts: Sequence[KeyValue] | None
+        self, x: Tensor, positions: Positions, pasts: Sequence[KeyValue] | None
     ) -> tuple[Tensor, list[KeyValue]]:
         """Attend to `pasts` as well, and return them with the new positions added."""
         presents = []
         for index, layer in enumerate(self.layers):
-            x, present = layer(x, mask, None if pasts is None else pasts[index])
+            x, present = layer(x, positions, None if pasts is None else pasts[index])
             presents.append(present)
         return self.final_layernorm(x), presents
 
 
-def _run(layers: Sequence[nn.Module], mask: AttentionMask, x: Tensor) -> Tensor:
+def _run(layers: Sequence[nn.Module], positions: Positions, x: Tensor) -> Tensor:
     for layer in layers:
-        x = layer(x, mask)[0]
+        x = layer(x, positions)[0]
     return x

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from megatron import kernels
+from megatron.fallback import global_args
 from megatron.mpu import mappings
-from megatron.mpu.groups import get_tensor_model_parallel_rank
+from megatron.mpu.groups import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 
 
 def _shard(width: int, vocab_size: int | None = None) -> kernels.VocabShard:
@@ -13,21 +14,45 @@ def _shard(width: int, vocab_size: int | None = None) -> kernels.VocabShard:
     return kernels.VocabShard(start, real, mappings.stack_across_tensor_ranks)
 
 
-def vocab_parallel_cross_entropy(vocab_parallel_logits: Tensor, target: Tensor) -> Tensor:
+def vocab_parallel_cross_entropy(
+    vocab_parallel_logits: Tensor,
+    target: Tensor,
+    label_smoothing: float = 0.0,
+    vocab_size: int | None = None,
+) -> Tensor:
     """The fp32 loss of each token, from logits `[..., vocabulary / ranks]` and targets `[...]`.
 
-    A target outside the vocabulary, such as -1, gives a finite loss for a mask to remove.
+    A target outside the vocabulary, such as -1, gives a finite loss for a mask to remove. Smoothing
+    leaves out the padding from `vocab_size` on, which for the run's own vocabulary is known.
     """
-    shard = _shard(vocab_parallel_logits.shape[-1])
-    return kernels.cross_entropy(vocab_parallel_logits, target, shard)
+    width, args = vocab_parallel_logits.shape[-1], global_args()
+    all_columns = width * get_tensor_model_parallel_world_size()
+    if (
+        label_smoothing
+        and vocab_size is None
+        and args is not None
+        and args.padded_vocab_size == all_columns
+    ):
+        vocab_size = args.trained_vocab_size
+    regularizers = kernels.Regularizers(label_smoothing)
+    return kernels.cross_entropy(
+        vocab_parallel_logits, target, _shard(width, vocab_size), regularizers
+    )
 
 
 def vocab_parallel_output_loss(
-    hidden: Tensor, weight: Tensor, target: Tensor, vocab_size: int | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    vocab_size: int | None = None,
+    regularizers: kernels.Regularizers | None = None,
 ) -> Tensor:
     """The same loss from hidden states `[..., h]`, fused with the output layer `weight`."""
     hidden = mappings.copy_to_tensor_model_parallel_region(hidden)
-    return kernels.linear_cross_entropy(hidden, weight, target, _shard(len(weight), vocab_size))
+    shard = _shard(len(weight), vocab_size)
+    return kernels.linear_cross_entropy(
+        hidden, weight, target, shard, regularizers or kernels.Regularizers()
+    )
 
 
 def vocab_parallel_logits(

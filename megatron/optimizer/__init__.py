@@ -16,14 +16,16 @@ def get_megatron_optimizer(
 ) -> MegatronOptimizer:
     """The optimizer of this rank's chunks: group 0 has weight decay, and group 1 has none.
 
-    Biases and the parameters of layer norms are in group 1.
+    Biases and the parameters of norms are in group 1.
     """
     chunks = nn.ModuleList(model)
     decayed: list[nn.Parameter] = []
     undecayed: list[nn.Parameter] = []
     for name, parameter in chunks.named_parameters():
         owner, _, own_name = name.rpartition(".")
-        exempt = own_name == "bias" or isinstance(chunks.get_submodule(owner), nn.LayerNorm)
+        exempt = own_name == "bias" or isinstance(
+            chunks.get_submodule(owner), nn.LayerNorm | nn.RMSNorm
+        )
         if parameter.requires_grad:
             (undecayed if exempt else decayed).append(parameter)
     groups: Groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]

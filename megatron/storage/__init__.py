@@ -9,7 +9,6 @@ from megatron.storage.files import DamagedCheckpointError
 from megatron.storage.folders import (
     commit,
     iteration_folder,
-    mark_damaged,
     prepare_staging,
     prune,
     staging_folder,
@@ -32,7 +31,6 @@ __all__ = [
     "flatten_model_state",
     "iteration_folder",
     "lock_folder",
-    "mark_damaged",
     "open_checkpoint",
     "prepare_staging",
     "prune",

@@ -6,8 +6,8 @@ Beside a final name such as `iter_0000100`, three others exist for a moment duri
 - `replaced_iter_0000100/` is a whole, older save. It is read while the final name is vacant.
 - `untracked_iter_0000100` is an empty file that marks a first save whose tracker is still to come.
 
-A save that was found damaged is never deleted. It is marked by a file `DAMAGED`, and when its name
-is needed again it becomes `damaged_iter_0000100/`.
+A save with a file `DAMAGED` or `ABANDONED` in it is never deleted. When its name is needed again,
+it becomes `damaged_iter_0000100/` or `abandoned_iter_0000100/`.
 """
 
 import os
@@ -16,6 +16,7 @@ import shutil
 from collections.abc import Container
 from itertools import chain, count
 from pathlib import Path
+from typing import Literal, get_args
 
 from megatron.storage.files import sync_folder, writing
 
@@ -24,7 +25,8 @@ RELEASE = "release"
 ITERATION_NAME = re.compile(r"iter_[0-9]+")
 
 _INCOMPLETE, _REPLACED, _UNTRACKED = "incomplete_", "replaced_", "untracked_"
-_DAMAGE_MARK = "DAMAGED"
+
+Mark = Literal["DAMAGED", "ABANDONED"]
 
 
 def iteration_folder(root: str | Path, iteration: int, release: bool = False) -> Path:
@@ -93,25 +95,25 @@ def iteration_of(folder: Path) -> int | None:
     return int(match[0].removeprefix("iter_")) if match else None
 
 
-def mark_damaged(folder: Path, problem: str) -> None:
+def set_mark(folder: Path, mark: Mark, reason: str) -> None:
     with writing(folder):
-        (folder / _DAMAGE_MARK).write_text(problem + "\n", encoding="utf-8")
+        (folder / mark).write_text(reason + "\n", encoding="utf-8")
+
+
+def mark_of(folder: Path) -> Mark | None:
+    return next((mark for mark in get_args(Mark) if (folder / mark).exists()), None)
+
+
+def unmarked_saves(root: Path, first: int, last: int) -> list[Path]:
+    """The saves of the iterations from `first` to `last`, in order."""
+    saves = ((final, iteration_of(final)) for final in saved_folders(root))
+    return [f for f, n in saves if n is not None and first <= n <= last and not mark_of(f)]
 
 
 def prune(root: Path, newest: int, keep: int, protected: Container[object]) -> None:
-    """Of the saves up to iteration `newest`, delete all but the last `keep`.
-
-    Protected iterations, a release and damaged saves stay, and the last two kinds do not count.
-    """
+    """Of the unmarked saves up to `newest`, delete all but the last `keep` and the protected."""
     with writing(root):
-        saves = [
-            final
-            for final in saved_folders(root)
-            if final.name != RELEASE
-            and (iteration_of(final) or 0) <= newest
-            and not (final / _DAMAGE_MARK).exists()
-        ]
-        for final in saves[:-keep]:
+        for final in unmarked_saves(root, 0, newest)[:-keep]:
             if iteration_of(final) not in protected:
                 _discard(final, final)
 
@@ -145,9 +147,9 @@ def _finals(root: Path, prefix: str) -> list[Path]:
 
 def _discard_replaced(final: Path) -> None:
     replaced = _sibling(_REPLACED, final)
-    if (replaced / _DAMAGE_MARK).exists():
-        prefixes = chain(["damaged_"], (f"damaged{number}_" for number in count(2)))
-        names = (_sibling(prefix, final) for prefix in prefixes)
+    if mark := mark_of(replaced):
+        numbers = chain([""], map(str, count(2)))
+        names = (_sibling(f"{mark.lower()}{number}_", final) for number in numbers)
         replaced.rename(next(name for name in names if not name.exists()))
     else:
         _discard(replaced, final)

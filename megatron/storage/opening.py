@@ -78,7 +78,7 @@ def fallbacks(root: str | Path, step: Step = None) -> list[Path]:
     with suppress(DamagedCheckpointError):  # with a bad tracker, any save may be the newest
         first = find_save(root)
         saves = saves[: saves.index(first)] if first in saves else []
-    return saves[::-1]
+    return [folder for folder in reversed(saves) if folders.mark_of(folder) != "ABANDONED"]
 
 
 def _final(root: Path, tracked: Tracked) -> Path:

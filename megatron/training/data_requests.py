@@ -11,8 +11,10 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from megatron.checkpointing.position import samples_requested
+from megatron.checkpointing.position import samples_requested, warn_of_another_order
 from megatron.console import print_rank_0
+from megatron.data.blendable_dataset import BlendableDataset
+from megatron.data.gpt_dataset import GPTDataset
 from megatron.errors import UsageError
 from megatron.global_vars import get_own_args
 from megatron.mpu.random import derive_seed
@@ -40,6 +42,10 @@ def datasets_for_run(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     requests[0] = [requests[0][0], requests[0][1] or wanted[1], wanted[2]]
     print_rank_0("> samples requested: train {:,}, valid {:,}, test {:,}".format(*requests[0]))
     train, valid, test = _provide(provider, requests[0], args.seed)
+    before = (getattr(args, "data_fingerprints", None) or {}).get("train")
+    args.data_fingerprints = {"train": _fingerprint(train), "valid": _fingerprint(valid)}
+    if earlier and before not in (None, args.data_fingerprints["train"]):
+        warn_of_another_order("the train data, its split or its weights")
     if train is None or args.dataloader_type == "cyclic":
         return train, valid, test
 
@@ -54,6 +60,13 @@ def datasets_for_run(provider: DatasetProvider) -> tuple[Any, Any, Any]:
         parts.append(_provide(provider, requests[len(parts)], seed)[0])
         print_rank_0(f"> from sample {length:,} on, the train data comes in a new order")
     return (train if len(parts) == 1 else ConcatDataset(parts)), valid, test
+
+
+def _fingerprint(dataset: Any) -> Any:
+    """What identifies one of our data sets, as JSON values. None for others."""
+    if isinstance(dataset, BlendableDataset):
+        return [list(map(_fingerprint, dataset.datasets)), [float(w) for w in dataset.weights]]
+    return dataset.fingerprint if isinstance(dataset, GPTDataset) else None
 
 
 def _provide(provider: DatasetProvider, request: list[int], seed: int) -> Sequence[Any]:

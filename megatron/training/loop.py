@@ -128,7 +128,8 @@ def train(
                 saves.save_if_best(iteration, values)
             if tests and iteration % args.eval_interval == 0:
                 _evaluate(forward_step_func, test_data_iterator, model, iteration, "test")
-            saves.save_if_due(iteration)
+            if not progress.is_failing:  # such a save could push out the last good one
+                saves.save_if_due(iteration)
             saves.exit_if_due(iteration)
     return iteration
 

@@ -1,5 +1,6 @@
 """The bookkeeping around each step of the loop."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron import device
+from megatron.checkpointing import wait_for_saves
 from megatron.distributed.collectives import max_over_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_current_global_batch_size, get_metrics_file, get_own_args
@@ -18,6 +20,8 @@ class Progress:
     """Measures and logs each step, and stops a run that no longer learns."""
 
     def __init__(self, model: Sequence[Any], optimizer: Any) -> None:
+        self.is_failing = False
+        """Whether the last step's loss was not finite, or its gradient through no loss scale."""
         self._model, self._optimizer = model, optimizer
         self._totals: dict[str, Any] = {}
         self._report_memory = True
@@ -35,9 +39,12 @@ class Progress:
         num_zeros: int | None,
     ) -> None:
         args = get_own_args()
-        [peak_memory] = max_over_ranks(device.peak_memory_bytes())
-        seconds = time.monotonic() - self._step_start
         values = {name: float(value) for name, value in logged.items()}
+        skips = getattr(self._optimizer, "unexpected_skips", 0)
+        bad_loss = bool(skipped and values) and not math.isfinite(main_loss(values))
+        peak_memory, any_bad_loss = max_over_ranks(device.peak_memory_bytes(), bad_loss)
+        self.is_failing = bool(skips or any_bad_loss)
+        seconds = time.monotonic() - self._step_start
         loss_scale = self._optimizer.get_loss_scale().item()
         params_norm = calc_params_l2_norm(self._model) if args.log_params_norm else None
 
@@ -71,7 +78,8 @@ class Progress:
             params_norm,
             num_zeros,
         )
-        if getattr(self._optimizer, "unexpected_skips", 0) >= args.max_consecutive_skips:
+        if skips >= args.max_consecutive_skips:
+            wait_for_saves()
             raise UsageError(
                 f"the gradient was not finite in {args.max_consecutive_skips} steps in a row, up "
                 f"to iteration {iteration}, so none of them changed the weights.\n"

@@ -4,16 +4,17 @@ import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from megatron import stopping
+from megatron import stopping, storage
 from megatron.checkpointing.saving import prepare_saving, save_checkpoint, wait_for_saves
 from megatron.console import print_rank_0
-from megatron.distributed.collectives import max_over_ranks
+from megatron.distributed.collectives import from_all_ranks, max_over_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import (
     get_adlr_autoresume,
@@ -22,7 +23,7 @@ from megatron.global_vars import (
     get_timers,
 )
 from megatron.stopping import Request
-from megatron.storage.folders import describe_saves, iteration_of, saved_folders
+from megatron.storage.folders import set_mark, unmarked_saves
 from megatron.training.log import main_loss, print_datetime
 from megatron.utils import calc_params_l2_norm
 
@@ -53,33 +54,36 @@ class Saves:
         if not args.save:
             return
         prepare_saving(self.model, self.optimizer)
-        iterations = (iteration_of(folder) or 0 for folder in saved_folders(Path(args.save)))
-        if args.iteration == 0 and any(iterations):
+        follows, root = getattr(args, "saved_iteration", 0), Path(args.save)
+        tracked = None
+        with suppress(storage.DamagedCheckpointError):
+            tracked = storage.read_tracker(root)
+        if isinstance(tracked, int) and (later := unmarked_saves(root, follows + 1, tracked)):
             print_rank_0(
-                f"warning: this run starts at 0, but --save {args.save} already holds "
-                f"{describe_saves(Path(args.save))}. Saves of the same iteration replace those. "
-                "To resume instead, give that folder to --load, without --finetune."
+                f"warning: this run starts at {args.iteration}, and --save {root} already holds "
+                f"{len(later)} other save(s), up to {later[-1].name}. The first save marks those "
+                "as abandoned. To go on from them instead, give that folder to --load, without "
+                "--finetune or --ckpt-step."
             )
 
     def save_if_due(self, iteration: int) -> None:
-        """While gradients are not finite, a save waits: it could push out the last good one."""
+        """Also makes up for a save that fell due in a step for which this was not called."""
         args = get_own_args()
-        if args.save and not self._is_failing():
-            since = max(getattr(args, "saved_iteration", 0), args.iteration)
-            if iteration // args.save_interval > since // args.save_interval:
-                self._save(iteration)
+        since = max(getattr(args, "saved_iteration", 0), args.iteration)
+        if args.save and iteration // args.save_interval > since // args.save_interval:
+            self._save(iteration)
 
     def save_if_best(self, iteration: int, validation: Mapping[str, float]) -> None:
         args = get_own_args()
         if not args.save_best:
             return
-        own = main_loss(validation)  # known on the last stage only
-        loss = -max_over_ranks(-own if math.isfinite(own) else -math.inf)[0]
-        # Losses on other samples cannot be compared, so a change of those starts the contest anew.
-        amount = "all" if args.full_validation else args.eval_iters * args.global_batch_size
-        samples = [args.data_path, args.split, args.seq_length, args.seed, amount]
+        reports = from_all_ranks((_validation_samples(), main_loss(validation)))
+        samples, loss = reports[0][0], reports[-1][1]  # one rank reads data, another has the loss
         best = getattr(args, "best_validation", None)
-        if loss < (best["loss"] if best and best["samples"] == samples else math.inf):
+        comparable = best is not None and best["samples"] == samples
+        if loss < (best["loss"] if best and comparable else math.inf):
+            if best and not comparable:
+                _keep_former_best(best["iteration"])
             args.best_validation = {"iteration": iteration, "loss": loss, "samples": samples}
             self._save(iteration)
 
@@ -87,12 +91,6 @@ class Saves:
         """Make sure that this iteration is on disk."""
         args = get_own_args()
         if args.save and iteration not in (0, getattr(args, "saved_iteration", None)):
-            if self._is_failing() and not math.isfinite(calc_params_l2_norm(self.model)):
-                wait_for_saves()
-                raise UsageError(
-                    f"the weights are not finite at iteration {iteration}, so they are not saved.\n"
-                    "Resume from an earlier checkpoint with a lower --lr."
-                )
             self._save(iteration)
         wait_for_saves()
 
@@ -120,11 +118,30 @@ class Saves:
             autoresume.request_resume()
         sys.exit(0)
 
-    def _is_failing(self) -> bool:
-        return getattr(self.optimizer, "unexpected_skips", 0) > 0
-
     def _save(self, iteration: int) -> None:
+        if not math.isfinite(calc_params_l2_norm(self.model)):
+            wait_for_saves()
+            raise UsageError(
+                f"the weights are not finite at iteration {iteration}, so they are not saved.\n"
+                "Resume from an earlier checkpoint with a lower --lr."
+            )
         save_checkpoint_and_time(iteration, self.model, self.optimizer, self.lr_scheduler)
+
+
+def _validation_samples() -> list[Any]:
+    """Equal for two validations that read the same samples."""
+    args = get_own_args()
+    data = (getattr(args, "data_fingerprints", None) or {}).get("valid")
+    amount = "all" if args.full_validation else args.eval_iters * args.global_batch_size
+    return [data or [args.data_path, args.split], args.seq_length, args.seed, amount]
+
+
+def _keep_former_best(iteration: int) -> None:
+    folder = storage.iteration_folder(get_own_args().save, iteration)
+    reason = f"{folder.name} was the best on other validation samples, which cannot be compared"
+    print_rank_0(f"warning: {reason}. It is kept, and the search for the best starts anew.")
+    if dist.get_rank() == 0 and folder.is_dir():
+        set_mark(folder, "ABANDONED", reason)
 
 
 def exit_if_asked(iteration: int, model: Sequence[Any], optimizer: Any, lr_scheduler: Any) -> None:

@@ -2,6 +2,8 @@
 
 from argparse import Namespace
 
+from megatron.arguments import own_args
+
 
 def flops_per_token(args: Namespace) -> float | None:
     """The matrix products of a forward and a backward pass through the GPT that `args` describes.
@@ -9,11 +11,16 @@ def flops_per_token(args: Namespace) -> float | None:
     Attention counts with its causal half, and recomputation does not count. None without a
     vocabulary, since the model is then not ours.
     """
+    args = own_args(args)
     vocab = args.trained_vocab_size or args.padded_vocab_size
     if vocab is None:
         return None
     attention_width = args.num_attention_heads * args.kv_channels
-    layer_weights = args.hidden_size * (4 * attention_width + 2 * args.ffn_hidden_size)
+    groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
+    mlp_width = (3 if args.swiglu else 2) * args.ffn_hidden_size
+    layer_weights = args.hidden_size * (
+        2 * (attention_width + groups * args.kv_channels) + mlp_width
+    )
     multiply_adds = args.num_layers * (layer_weights + args.seq_length * attention_width)
     return 6.0 * (multiply_adds + args.hidden_size * vocab)
 

@@ -5,7 +5,9 @@ import pytest
 from megatron.arguments import own_args
 from megatron.arguments.groups import FLAGS
 
-NEW_FLAGS = [flag for flag in FLAGS if flag.is_new and flag.dest != "local_rank"]
+NEW_FLAGS = [
+    flag for flag in FLAGS if flag.is_new and flag.dest not in ("local_rank", "layernorm_epsilon")
+]
 
 
 def adding(*names, **options):

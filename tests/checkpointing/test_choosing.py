@@ -93,3 +93,16 @@ def test_full_validation_scores_every_sample_once(flags, layout):
     text = torch.stack([torch.from_numpy(sample["text"]) for sample in valid])
     expected = plain_losses(run.weights, text, heads=4).mean().item()
     assert run.values("loss", "valid") == pytest.approx([expected], rel=1e-6)
+
+
+@pytest.mark.slow
+def test_the_best_survives_a_rewind_and_other_validation_samples(tmp_path):
+    flags = f"{FLAGS} --save {tmp_path} --load {tmp_path} --save-interval 2 --eval-interval 2"
+    flags += " --save-best --lr-decay-style constant --override-lr-scheduler"
+    train(f"{flags} --exit-interval 6")
+    best = (tmp_path / "iter_0000006" / "manifest.json").read_bytes()
+    flags += " --keep-last-n-checkpoints 1"
+    train(f"{flags} --ckpt-step 2 --lr 1e-5 --exit-interval 6")
+    assert (tmp_path / "abandoned_iter_0000006" / "manifest.json").read_bytes() == best
+    assert "starts anew" in train(f"{flags} --eval-iters 2").output
+    assert saves(tmp_path) == [6, 8]

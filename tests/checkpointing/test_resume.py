@@ -1,6 +1,7 @@
 """A resumed run goes on as the unbroken one does."""
 
 import json
+import shutil
 from functools import cache
 
 import pytest
@@ -246,3 +247,23 @@ def test_another_data_size_under_the_cyclic_sampler_is_announced(tmp_path):
     flags = f"{SHORT} --dataloader-type cyclic {in_folder(tmp_path)}"
     train(f"{flags} --exit-interval 3")
     assert "data_parallel_size changed" in train(flags, Layout(data=2)).output
+
+
+@pytest.mark.parametrize(("micro_batch", "steps"), [(4, 10), (20, 2)])
+def test_a_length_in_samples_holds_when_the_batch_changes(tmp_path, micro_batch, steps):
+    base = TINY.replace("--train-iters 4", "--train-samples 80").replace(
+        "--global-batch-size 16", ""
+    )
+    flags = f"--num-layers 1 {in_folder(tmp_path)}"
+    train(f"{flags} --micro-batch-size 8 --exit-interval 5", base=base)
+    run = train(f"{flags} --micro-batch-size {micro_batch}", base=base)
+    assert (len(run.losses), run.values("consumed_samples")[-1]) == (steps, 80)
+    assert "the global batch size was 8" in run.output
+
+
+def test_other_data_under_the_same_name_is_announced_and_moved_data_is_not(halfway, tmp_path):
+    for name, warns in [("gpt", False), ("gpt2nd", True)]:
+        for ending in ("bin", "idx"):
+            shutil.copy(REFERENCE / f"data/{name}_text_document.{ending}", tmp_path / f"x.{ending}")
+        run = train(f"{HALF} --load {halfway} --data-path {tmp_path / 'x'} --exit-interval 4")
+        assert ("changed since the checkpoint" in run.output) == warns

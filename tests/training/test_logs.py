@@ -79,6 +79,7 @@ def test_the_progress_line_is_that_of_v25_with_three_more_fields():
 def test_speed_fields_for_gpt2_small():
     sizes = {"num_layers": 12, "hidden_size": 768, "ffn_hidden_size": 3072, "seq_length": 1024}
     sizes |= {"num_attention_heads": 12, "kv_channels": 64, "world_size": 4}
+    sizes |= {"group_query_attention": False, "swiglu": False}
     args = Namespace(**sizes, trained_vocab_size=50257, padded_vocab_size=50304, train_iters=99)
     args.train_samples, args.consumed_train_samples = 372_600, 100
     matrices = 12 * 12 * 768**2 + 50257 * 768

@@ -170,6 +170,14 @@ def test_weights_that_are_not_finite_are_not_saved_on_exit(tmp_path):
     assert tracked(tmp_path) == 2
 
 
+def test_a_run_that_diverges_in_fp16_keeps_its_good_save(tmp_path):
+    flags = f"{FLAGS} {in_folder(tmp_path, 2)} --fp16 --initial-loss-scale 1024"
+    train(f"{flags} --exit-interval 2")
+    with pytest.raises(UsageError, match="weights are not finite"):
+        train(f"{flags} --lr 1e5 --override-lr-scheduler --keep-last-n-checkpoints 1")
+    assert [path.name for path in tmp_path.glob("iter_*")] == ["iter_0000002"]
+
+
 def test_overflows_do_not_count_while_the_loss_scale_can_fall():
     flags = f"{FLAGS} --fp16 --max-consecutive-skips 2"
     assert train(flags).values("skipped") == [True] * 8  # from a scale of 2³²

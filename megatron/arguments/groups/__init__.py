@@ -5,7 +5,7 @@ from megatron.arguments.groups.data import DATA, TOKENIZER
 from megatron.arguments.groups.faults import FAULTS
 from megatron.arguments.groups.hints import HINTS
 from megatron.arguments.groups.logs import LOGS
-from megatron.arguments.groups.model import MODEL
+from megatron.arguments.groups.model import ARCHITECTURE, MODEL
 from megatron.arguments.groups.optimization import LEARNING_RATE, OPTIMIZER, PRECISION
 from megatron.arguments.groups.parallelism import PARALLELISM
 from megatron.arguments.groups.training import TRAINING
@@ -14,6 +14,7 @@ __all__ = ["FLAGS", "GROUPS"]
 
 GROUPS = (
     MODEL,
+    ARCHITECTURE,
     TRAINING,
     OPTIMIZER,
     LEARNING_RATE,
