@@ -63,9 +63,8 @@ def write(save: Save) -> None:
         if save.best is not None:
             storage.write_tracker(save.root, save.best, best=True)
         storage.write_tracker(save.root, save.iteration)
-        print_rank_0(
-            f"> saved iteration {save.iteration} in {final}{', the best so far' * (save.best == save.iteration)}"
-        )
+        remark = ", the best so far" if save.best == save.iteration else ""
+        print_rank_0(f"> saved iteration {save.iteration} in {final}{remark}")
         if save.keep is not None:
             _prune(save.root, save.iteration, save.keep)
     dist.barrier(save.group)
@@ -78,7 +77,7 @@ def _abandon_later_saves(root: Path, follows: int) -> None:
         later = unmarked_saves(root, follows + 1, tracked) if isinstance(tracked, int) else []
         for folder in later:
             set_mark(folder, "ABANDONED", f"A run that did not lead here went on from {follows}.")
-        if storage.read_tracker(root, best=True) in map(iteration_of, later):
+        if storage.read_tracker(root, best=True) in [iteration_of(folder) for folder in later]:
             storage.tracker_path(root, best=True).unlink()
 
 
