@@ -1,7 +1,7 @@
 """The objects of which a process has one: arguments, tokenizer, timers, log writers."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from megatron.metrics import MetricsFile
 from megatron.microbatches import NumMicroBatchesCalculator, build_num_microbatches_calculator
 from megatron.stopping import AutoResume
 from megatron.timers import Timers
-from megatron.tokenizer import Tokenizer, build_tokenizer
+from megatron.tokenizer import TOKENIZER_FOLDER, Tokenizer, build_tokenizer
 
 __all__ = [
     "Timers",
@@ -49,11 +49,12 @@ def set_global_variables(
     ignore_unknown_args: bool = False,
     *,
     open_logs: bool = True,
+    argv: Sequence[str] | None = None,
 ) -> None:
     """Parse the command line, and build what follows from it without other ranks."""
     global _globals
     assert _globals is None, "Megatron is initialized already"
-    args = parse_args(extra_args_provider, args_defaults, ignore_unknown_args)
+    args = parse_args(extra_args_provider, args_defaults, ignore_unknown_args, argv=argv)
     ours = own_args(args)
     tokenizer = build_tokenizer(ours) if ours.vocab_file or _tokenizer_is_named(ours) else None
     if tokenizer is not None and ours.mask_padded_vocab:
@@ -129,6 +130,13 @@ def get_tokenizer_size() -> int | None:
     """The number of ids that the tokenizer has, or None if this run has no tokenizer."""
     tokenizer = _get("the tokenizer").tokenizer
     return None if tokenizer is None else tokenizer.vocab_size
+
+
+def get_tokenizer_files() -> dict[str, bytes]:
+    """What a checkpoint carries of this run's tokenizer, by the paths within it."""
+    tokenizer = _get("the tokenizer").tokenizer
+    files = {} if tokenizer is None else tokenizer.files
+    return {f"{TOKENIZER_FOLDER}/{name}": content for name, content in files.items()}
 
 
 def get_timers() -> Timers:

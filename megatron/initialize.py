@@ -1,7 +1,7 @@
 """Start-up: the globals, the device, the process groups and the seeds."""
 
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -34,6 +34,9 @@ def initialize_megatron(
     args_defaults: Mapping[str, Any] = {},
     ignore_unknown_args: bool = False,
     allow_no_cuda: bool = False,
+    *,
+    argv: Sequence[str] | None = None,
+    show_arguments: bool = True,
 ) -> Callable[[], None] | None:
     """Set this process up from its command line. The CPU always works, whatever `allow_no_cuda`.
 
@@ -41,11 +44,13 @@ def initialize_megatron(
     returned connects them.
     """
     faults.report_errors_briefly()
-    set_global_variables(extra_args_provider, args_defaults, ignore_unknown_args, open_logs=False)
+    set_global_variables(
+        extra_args_provider, args_defaults, ignore_unknown_args, open_logs=False, argv=argv
+    )
     args = get_own_args()
     keep_saved_rows(args)
     if not args.lazy_mpu_init:
-        _finish(args)
+        _finish(args, show_arguments)
         return None
     mpu.set_tensor_model_parallel_world_size(args.tensor_model_parallel_size)
     mpu.set_tensor_model_parallel_rank(args.rank % args.tensor_model_parallel_size)
@@ -53,10 +58,10 @@ def initialize_megatron(
     mpu.set_pipeline_model_parallel_world_size(args.pipeline_model_parallel_size)
     mpu.set_pipeline_model_parallel_rank(args.rank // stage_size)
     seed_host_generators(args.seed)
-    return lambda: _finish(args)
+    return lambda: _finish(args, show_arguments)
 
 
-def _finish(args: Namespace) -> None:
+def _finish(args: Namespace, show_arguments: bool) -> None:
     launch = current_launch()
     if args.local_rank is None:
         args.local_rank = launch.local_rank
@@ -64,10 +69,8 @@ def _finish(args: Namespace) -> None:
     if not dist.is_initialized():
         backend = _backend(args, launch)
         device.select(args.local_rank)
-        store = connect(launch, backend, timeout)
+        connect(launch, backend, timeout)
         faults.report_errors_briefly()  # PyTorch has just put a hook of its own in front
-        if args.world_size > 1:
-            faults.watch_other_ranks(store)
     open_log_writers()  # on one rank only, so not before it could tell the others of a failure
     if mpu.is_unitialized():
         mpu.initialize_model_parallel(
@@ -83,7 +86,8 @@ def _finish(args: Namespace) -> None:
 
     if (autoresume := get_adlr_autoresume()) is not None:
         autoresume.init()
-    print_arguments(get_args())
+    if show_arguments:
+        print_arguments(get_args())
     _prepare_device(args, launch)
     mpu.model_parallel_cuda_manual_seed(args.seed)
     # As in v2.5, the stages of a user's own model do not all start from the same weights.

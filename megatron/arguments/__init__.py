@@ -6,7 +6,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron.arguments.check_flags import TOKENIZER_INPUTS, check_flags
@@ -14,6 +14,7 @@ from megatron.arguments.check_sizes import check_head_size, check_layout
 from megatron.arguments.check_training import check_training_args
 from megatron.arguments.derive import apply_script_defaults, derive_values, lr_schedule_lengths
 from megatron.arguments.displaced import own_args
+from megatron.arguments.from_checkpoint import take_checkpoint_args
 from megatron.arguments.parser import ExtraArgsProvider, read_command_line
 from megatron.console import print_rank_0
 
@@ -30,17 +31,23 @@ def parse_args(
     extra_args_provider: ExtraArgsProvider | None = None,
     defaults: Mapping[str, Any] = {},
     ignore_unknown_args: bool = False,
+    *,
+    argv: Sequence[str] | None = None,
 ) -> Namespace:
-    """Read `sys.argv`, and raise a `UsageError` for the first mistake in it.
+    """Read `argv` or else the command line, and raise a `UsageError` for the first mistake in it.
 
     `extra_args_provider(parser)` adds a script's own flags. `defaults` fills the attributes that
     are still None after parsing.
     """
-    args, given = read_command_line(sys.argv[1:], extra_args_provider, ignore_unknown_args)
-    apply_script_defaults(args, defaults)
+    argv = sys.argv[1:] if argv is None else argv
+    args, given = read_command_line(argv, extra_args_provider, ignore_unknown_args)
+    taken = (
+        take_checkpoint_args(args, given, defaults) if own_args(args).use_checkpoint_args else set()
+    )
+    apply_script_defaults(args, {name: defaults[name] for name in defaults if name not in taken})
     check_flags(own_args(args), given)
     for dest, readers in TOKENIZER_INPUTS.items():
-        if args.tokenizer_type in readers:
+        if args.tokenizer_type in readers and dest not in taken:
             # Whoever picks this tokenizer has no other way to give it its input.
             args.displaced_defaults.pop(dest, None)
     check_head_size(args)

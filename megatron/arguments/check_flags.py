@@ -9,13 +9,8 @@ from megatron.arguments.groups import FLAGS
 from megatron.data.dataset_utils import get_train_valid_test_split_
 from megatron.errors import UsageError
 
-_REQUIRED = (
-    "num_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "max_position_embeddings",
-    "micro_batch_size",
-)
+MODEL_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
+_REQUIRED = (*MODEL_SIZES, "micro_batch_size")
 
 # Each of these needs at least one of the others.
 _NEEDS = {
@@ -51,7 +46,11 @@ _EXCLUSIVE = (
 
 TOKENIZER_INPUTS = {
     "vocab_size": ("NullTokenizer",),
-    "tokenizer_model": ("SentencePieceTokenizer", "GPTSentencePieceTokenizer"),
+    "tokenizer_model": (
+        "SentencePieceTokenizer",
+        "GPTSentencePieceTokenizer",
+        "HuggingFaceTokenizer",
+    ),
 }
 """Flags that only some tokenizer types read."""
 
@@ -130,7 +129,7 @@ def _check_tokenizer_inputs(args: Namespace, given: Container[str]) -> None:
     for dest, readers in TOKENIZER_INPUTS.items():
         if spell(dest) in given and args.tokenizer_type not in readers:
             raise UsageError(
-                f"{spell(dest)} is only for {' and '.join(readers)}, but --tokenizer-type is "
+                f"{spell(dest)} is only for {', '.join(readers)}, but --tokenizer-type is "
                 f"{args.tokenizer_type or 'not set'}.\n"
                 f"Add --tokenizer-type {readers[0]}, or remove {spell(dest)}."
             )

@@ -10,6 +10,9 @@ from megatron.arguments.displaced import own_args
 from megatron.console import print_rank_0
 from megatron.launch import current_launch
 
+LONGEST = object()
+"""As a script's default for `seq_length`: as many tokens as the model has positions for."""
+
 
 def apply_script_defaults(args: Namespace, defaults: Mapping[str, Any]) -> None:
     """Fill what is still None. As in v2.5, even a default of the parser wins over the script's."""
@@ -19,6 +22,8 @@ def apply_script_defaults(args: Namespace, defaults: Mapping[str, Any]) -> None:
             setattr(args, name, default)
         elif current != default:
             print_rank_0(f"WARNING: {name} is {current}, overriding the script's default {default}")
+    if args.seq_length is LONGEST:
+        args.seq_length = args.max_position_embeddings
 
 
 def derive_values(args: Namespace) -> None:
@@ -60,13 +65,15 @@ def lr_schedule_lengths(args: Namespace) -> tuple[float, int]:
     return warmup, decay
 
 
-def _derive_layout(args: Namespace) -> None:
+def rank_and_world_size() -> tuple[int, int]:
     if torch.distributed.is_initialized():
-        args.rank = torch.distributed.get_rank()
-        args.world_size = torch.distributed.get_world_size()
-    else:
-        launch = current_launch()
-        args.rank, args.world_size = launch.rank, launch.world_size
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    launch = current_launch()
+    return launch.rank, launch.world_size
+
+
+def _derive_layout(args: Namespace) -> None:
+    args.rank, args.world_size = rank_and_world_size()
     stages = args.pipeline_model_parallel_size
     args.data_parallel_size = args.world_size // (args.tensor_model_parallel_size * stages)
     chunk = args.num_layers_per_virtual_pipeline_stage

@@ -27,7 +27,7 @@ class _Parser(ArgumentParser):
 
 
 def build_parser(
-    extra_args_provider: ExtraArgsProvider | None = None,
+    extra_args_provider: ExtraArgsProvider | None = None, hidden: Collection[str] = ()
 ) -> tuple[ArgumentParser, list[Flag]]:
     """The parser, and those of our flags that it lacks because the script defines them itself.
 
@@ -39,7 +39,7 @@ def build_parser(
     for section, flags in sections:
         for flag in flags:
             if not flag.is_new:
-                _add(section, flag, _help(flag))
+                _add(section, flag, SUPPRESS if flag.name in hidden else _help(flag))
     for refusal in REFUSALS:
         for flag in refusal.flags:
             _add(parser, flag, SUPPRESS)
@@ -49,18 +49,29 @@ def build_parser(
     for section, flags in sections:
         for flag in flags:
             if flag.is_new and flag not in displaced:
-                _add(section, flag, _help(flag))
+                _add(section, flag, SUPPRESS if flag.name in hidden else _help(flag))
     return parser, displaced
 
 
 def read_command_line(
-    argv: Sequence[str], extra_args_provider: ExtraArgsProvider | None, ignore_unknown_args: bool
+    argv: Sequence[str],
+    extra_args_provider: ExtraArgsProvider | None,
+    ignore_unknown_args: bool,
+    training_only: Collection[str] = (),
 ) -> tuple[Namespace, set[str]]:
-    """The values as parsed, and the names of those of our flags that `argv` gives."""
-    parser, displaced = build_parser(extra_args_provider)
+    """The values as parsed, and the names of those of our flags that `argv` gives.
+
+    The flags in `training_only` are refused.
+    """
+    parser, displaced = build_parser(extra_args_provider, hidden=training_only)
     # Abbreviations are off, so a flag is given exactly when its whole name is there.
     given = {word.partition("=")[0] for word in argv} - {flag.name for flag in displaced}
     check_none_refused(given)
+    if useless := sorted(given.intersection(training_only)):
+        raise UsageError(
+            f"this tool trains nothing, and has no use for {', '.join(useless)}.\n"
+            f"Remove {'it' if len(useless) == 1 else 'them'}; {_SEE_HELP}"
+        )
     args, unknown = parser.parse_known_args(argv)
     if unknown and not ignore_unknown_args:
         raise UsageError(_explain_unknown(unknown[0], _usable_names(parser)))

@@ -39,8 +39,7 @@ def load_checkpoint(
     root, flag = getattr(args, load_arg), f"--{load_arg.replace('_', '-')}"
     wait_for_saves()
     weights = model_pieces(model)
-    own_names = {placement.name for placement, _ in weights}
-    names = set().union(*from_all_ranks(own_names, mpu.get_pipeline_model_parallel_group()))
+    names = _names_on_all_stages(weights)
 
     def read(checkpoint: storage.Checkpoint) -> None:
         check_checkpoint_args(Namespace(**checkpoint.metadata["args"]))
@@ -73,6 +72,27 @@ def load_checkpoint(
     restore_position(checkpoint.metadata, in_place)
     print_rank_0(f"> resumed from {checkpoint.folder} at iteration {iteration}")
     return iteration
+
+
+def load_weights(model: Sequence[nn.Module]) -> int:
+    """Load only the weights in `--load`, and return the iteration that they are from."""
+    args, weights = get_own_args(), model_pieces(model)
+    names = _names_on_all_stages(weights)
+
+    def read(checkpoint: storage.Checkpoint) -> None:
+        check_checkpoint_args(Namespace(**checkpoint.metadata["args"]))
+        _load_weights(checkpoint, weights, names)
+
+    checkpoint = read_newest_whole(args.load, args.ckpt_step, read)
+    if checkpoint is None:
+        raise UsageError(f"--load {args.load} holds no checkpoint.\nCheck the path.")
+    print_rank_0(f"> loaded the weights of {checkpoint.folder}")
+    return 0 if checkpoint.release else checkpoint.metadata["iteration"]
+
+
+def _names_on_all_stages(weights: Sequence[Piece]) -> set[str]:
+    own = {placement.name for placement, _ in weights}
+    return set().union(*from_all_ranks(own, mpu.get_pipeline_model_parallel_group()))
 
 
 def _load_weights(

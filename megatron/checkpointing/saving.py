@@ -18,7 +18,7 @@ from megatron.checkpointing.paths import shard_file
 from megatron.checkpointing.writing import BackgroundWriter, Save, write, writers_group
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
-from megatron.global_vars import get_args, get_own_args, get_tokenizer_size
+from megatron.global_vars import get_args, get_own_args, get_tokenizer_files, get_tokenizer_size
 from megatron.mpu.random import get_dropout_seed
 from megatron.optimizer import MegatronOptimizer
 
@@ -69,6 +69,7 @@ def save_checkpoint(
         file=shard_file() if mpu.get_data_parallel_rank() == 0 else None,
         pieces=pieces,
         metadata=_metadata(iteration, optimizer, lr_scheduler),
+        files=get_tokenizer_files(),
         follows=getattr(args, "saved_iteration", 0),
         best=best and best["iteration"],
         keep=args.keep_last_n_checkpoints,

@@ -30,6 +30,7 @@ class Save:
     """None on a rank that has nothing to write."""
     pieces: Sequence[Piece]
     metadata: dict[str, Any]
+    files: dict[str, bytes]
     follows: int
     """The iteration that this run last saved in `root` or loaded from it; 0 if none."""
     best: int | None
@@ -58,7 +59,7 @@ def write(save: Save) -> None:
     dist.gather_object(record, records if first else None, dst=0, group=save.group)
 
     if first:
-        storage.write_manifest(staging, list(filter(None, records)), save.metadata)
+        storage.write_manifest(staging, list(filter(None, records)), save.metadata, save.files)
         storage.commit(final)
         if save.best is not None:
             storage.write_tracker(save.root, save.best, best=True)

@@ -55,6 +55,10 @@ class Checkpoint(ABC):
             for index, source, target in overlaps:
                 self._copy(placement.name, index, source, tensor[target.local_slices])
 
+    def read_files(self) -> dict[str, bytes]:
+        """The files that the save carries beside its tensors, verified, by their paths in it."""
+        return {}
+
     @abstractmethod
     def dtype(self, name: str) -> torch.dtype:
         """The type in which a tensor is stored."""

@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from pathlib import Path
 from typing import Any, TypedDict
 
 from megatron.errors import UsageError
 from megatron.placement import Box
+from megatron.storage.attachments import write_attachments
 from megatron.storage.files import damaged, reading, synced_file
 from megatron.storage.shard import BoxRecord, ShardRecord
 
@@ -25,22 +26,35 @@ class Manifest(TypedDict):
     shapes: dict[str, list[int]]
     shards: list[dict[str, Any]]
     """Each file's `ShardRecord`, less its shapes."""
+    files: dict[str, str]
+    """The SHA-256 of each file that holds no tensors. A manifest may lack this key."""
 
 
 def box_of(record: BoxRecord) -> Box:
     return Box(tuple(record["offset"]), tuple(record["shape"]), (0,) * len(record["shape"]))
 
 
-def write_manifest(folder: Path, records: Sequence[ShardRecord], metadata: dict[str, Any]) -> None:
-    """Write and sync the index of all ranks' files, if they hold every element exactly once."""
+def write_manifest(
+    folder: Path,
+    records: Sequence[ShardRecord],
+    metadata: dict[str, Any],
+    files: Mapping[str, bytes] = {},
+) -> None:
+    """Write and sync the index of all ranks' files, if they hold every element exactly once.
+
+    `files`, by their paths within the folder, are written with it and covered by its checksums.
+    """
     if len({record["file"] for record in records}) != len(records):
         raise ValueError("two ranks wrote their shards to the same file")
+    if MANIFEST in files:
+        raise ValueError(f"{MANIFEST!r} is not a free name inside {folder}")
     manifest = Manifest(
         format=FORMAT,
         version=VERSION,
         metadata=metadata,
         shapes=_checked_shapes(records),
         shards=[{k: v for k, v in record.items() if k != "shapes"} for record in records],
+        files=write_attachments(folder, files),
     )
     _check_files_are_visible(folder, records)
     entries = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items())

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron.errors import UsageError
 from megatron.placement import Box
+from megatron.storage.attachments import read_attachment
 from megatron.storage.checkpoint import Checkpoint, FileCheck
 from megatron.storage.files import damaged, reading
 from megatron.storage.manifest import MANIFEST, box_of, read_manifest
@@ -40,6 +41,7 @@ class ShardedCheckpoint(Checkpoint):
         try:
             self.metadata = manifest["metadata"]
             self.shapes = {name: tuple(shape) for name, shape in manifest["shapes"].items()}
+            self._files = dict(manifest.get("files", {}).items())
             self._shards = cast(list[ShardRecord], manifest["shards"])
             self._index: dict[str, list[_Stored]] = {name: [] for name in self.shapes}
             for shard in self._shards:
@@ -49,13 +51,18 @@ class ShardedCheckpoint(Checkpoint):
         except (KeyError, TypeError, AttributeError) as error:
             raise damaged(folder / MANIFEST, f"has a malformed index ({error!r})") from None
 
+    def read_files(self) -> dict[str, bytes]:
+        return {
+            name: read_attachment(self.folder, name, sha256) for name, sha256 in self._files.items()
+        }
+
     def dtype(self, name: str) -> torch.dtype:
         # A tensor without elements may have no box, and then no type was recorded.
         return next((stored.dtype for stored in self._index[name]), torch.float32)
 
     def check_files(self) -> list[FileCheck]:
         self._checked_files.clear()
-        return [self._check_file(shard) for shard in self._shards]
+        return [*map(self._check_file, self._shards), *map(self._check_attachment, self._files)]
 
     def close(self) -> None:
         # Files are open only during a read: there can be more of them than a process may hold.
@@ -74,6 +81,13 @@ class ShardedCheckpoint(Checkpoint):
         except UsageError as error:
             return FileCheck(path, error)
         return FileCheck(path)
+
+    def _check_attachment(self, name: str) -> FileCheck:
+        try:
+            read_attachment(self.folder, name, self._files[name])
+        except UsageError as error:
+            return FileCheck(self.folder / name, error)
+        return FileCheck(self.folder / name)
 
     def _stored_boxes(self, name: str) -> Sequence[Box]:
         return [stored.box for stored in self._index[name]]

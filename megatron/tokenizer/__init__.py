@@ -1,6 +1,15 @@
 """Tokenizers. Importing this package loads no engine; `build_tokenizer` loads the one it needs."""
 
 from megatron.tokenizer._base import Tokenizer
-from megatron.tokenizer._build import TOKENIZER_TYPES, build_tokenizer
+from megatron.tokenizer._build import TOKENIZER_TYPES, build_tokenizer, tokenizer_inputs
+from megatron.tokenizer._files import TOKENIZER_FOLDER
+from megatron.tokenizer._huggingface_files import huggingface_files
 
-__all__ = ["TOKENIZER_TYPES", "Tokenizer", "build_tokenizer"]
+__all__ = [
+    "TOKENIZER_FOLDER",
+    "TOKENIZER_TYPES",
+    "Tokenizer",
+    "build_tokenizer",
+    "huggingface_files",
+    "tokenizer_inputs",
+]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, SupportsInt
 
 from megatron.errors import UsageError
@@ -24,6 +25,8 @@ class Tokenizer(ABC):
     name: str
     #: What a user should be told about the files that were loaded.
     warnings: Sequence[str] = ()
+    #: The files that it was built from, under the names by which a checkpoint carries them.
+    files: Mapping[str, bytes] = MappingProxyType({})
 
     @property
     @abstractmethod
@@ -59,8 +62,8 @@ class Tokenizer(ABC):
         """The id that ends a document."""
         raise UnsupportedError(
             f"--tokenizer-type {self.name} has no end-of-document token.\n"
-            "GPT training and --append-eod need GPT2BPETokenizer, SentencePieceTokenizer "
-            "or NullTokenizer."
+            "GPT training and --append-eod need GPT2BPETokenizer, SentencePieceTokenizer, "
+            "HuggingFaceTokenizer or NullTokenizer."
         )
 
     @property

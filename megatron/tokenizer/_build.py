@@ -1,13 +1,14 @@
 """Choosing and building a tokenizer from a run's flags."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
 from megatron.tokenizer._base import Tokenizer
+from megatron.tokenizer._huggingface_files import huggingface_files
 
 
 def _gpt2(vocab_file: str, merge_file: str) -> Tokenizer:
@@ -20,6 +21,12 @@ def _sentencepiece(tokenizer_model: str) -> Tokenizer:
     from megatron.tokenizer._sentencepiece import SentencePieceTokenizer
 
     return SentencePieceTokenizer(tokenizer_model)
+
+
+def _huggingface(tokenizer_model: str) -> Tokenizer:
+    from megatron.tokenizer._huggingface import HuggingFaceTokenizer
+
+    return HuggingFaceTokenizer(tokenizer_model, huggingface_files(tokenizer_model))
 
 
 def _null(vocab_size: int) -> Tokenizer:
@@ -38,25 +45,36 @@ class _Kind(NamedTuple):
     """How to build one type of tokenizer, and the attributes of `args` that it takes."""
 
     build: Callable[..., Tokenizer]
-    required: tuple[str, ...]
+    required: Mapping[str, str | None]
+    """Each with its path among the tokenizer's `files`, or None if it is no path."""
     optional: tuple[str, ...] = ()
 
 
 _KINDS = {
     "BertWordPieceLowerCase": _Kind(
-        partial(_wordpiece, lower_case=True), ("vocab_file",), ("vocab_extra_ids",)
+        partial(_wordpiece, lower_case=True), {"vocab_file": "vocab.txt"}, ("vocab_extra_ids",)
     ),
     "BertWordPieceCase": _Kind(
-        partial(_wordpiece, lower_case=False), ("vocab_file",), ("vocab_extra_ids",)
+        partial(_wordpiece, lower_case=False), {"vocab_file": "vocab.txt"}, ("vocab_extra_ids",)
     ),
-    "GPT2BPETokenizer": _Kind(_gpt2, ("vocab_file", "merge_file")),
-    "SentencePieceTokenizer": _Kind(_sentencepiece, ("tokenizer_model",)),
-    "GPTSentencePieceTokenizer": _Kind(_sentencepiece, ("tokenizer_model",)),
-    "NullTokenizer": _Kind(_null, ("vocab_size",)),
+    "GPT2BPETokenizer": _Kind(_gpt2, {"vocab_file": "vocab.json", "merge_file": "merges.txt"}),
+    "SentencePieceTokenizer": _Kind(_sentencepiece, {"tokenizer_model": "tokenizer.model"}),
+    "GPTSentencePieceTokenizer": _Kind(_sentencepiece, {"tokenizer_model": "tokenizer.model"}),
+    "HuggingFaceTokenizer": _Kind(_huggingface, {"tokenizer_model": "."}),
+    "NullTokenizer": _Kind(_null, {"vocab_size": None}),
 }
-_SETTINGS = sorted({name for kind in _KINDS.values() for name in kind.required + kind.optional})
+_SETTINGS = sorted({name for kind in _KINDS.values() for name in (*kind.required, *kind.optional)})
 
 TOKENIZER_TYPES = tuple(_KINDS)
+
+
+def tokenizer_inputs(type_name: str | None) -> dict[str, str | None]:
+    """The attributes of `args` that a type reads, if it is known.
+
+    One that is a path maps to its place in a folder of the tokenizer's `files`, any other to None.
+    """
+    kind = _KINDS.get(type_name or "")
+    return {**kind.required, **dict.fromkeys(kind.optional)} if kind else {}
 
 
 def build_tokenizer(args: Namespace) -> Tokenizer:
@@ -76,7 +94,7 @@ def build_tokenizer(args: Namespace) -> Tokenizer:
             "Add what is missing, or choose another --tokenizer-type."
         )
 
-    used = {name: given.pop(name) for name in kind.required + kind.optional if name in given}
+    used = {name: given.pop(name) for name in (*kind.required, *kind.optional) if name in given}
     tokenizer = kind.build(**used)
     args.padded_vocab_size = _padded_size(tokenizer.vocab_size, args)
 

@@ -5,6 +5,9 @@ import os
 
 from megatron.errors import UsageError
 
+TOKENIZER_FOLDER = "tokenizer"
+"""Where a tokenizer's files are within a checkpoint."""
+
 
 def read_bytes(flag: str, path: str) -> bytes:
     try:
@@ -17,9 +20,8 @@ def read_bytes(flag: str, path: str) -> bytes:
         ) from None
 
 
-def read_text(flag: str, path: str) -> str:
-    """The file's text, without a byte-order mark and with every line break as LF."""
-    data = read_bytes(flag, path)
+def decode(flag: str, path: str, data: bytes) -> str:
+    """A file's text, without a byte-order mark and with every line break as LF."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from megatron.errors import UsageError
 from megatron.tokenizer._base import Tokenizer, UnsupportedError, without_surrogates
 from megatron.tokenizer._bpe import Merge, PlainEngine, build_engine
-from megatron.tokenizer._files import read_text
+from megatron.tokenizer._files import decode, read_bytes
 
 _END_OF_TEXT = "<|endoftext|>"
 
@@ -28,8 +28,12 @@ class GPT2BPETokenizer(Tokenizer):
 
     def __init__(self, vocab_file: str, merge_file: str) -> None:
         self._vocab_file = vocab_file
-        self._vocab = _read_vocab(vocab_file)
-        merges, warnings = _read_merges(merge_file)
+        self.files = {
+            "vocab.json": read_bytes("--vocab-file", vocab_file),
+            "merges.txt": read_bytes("--merge-file", merge_file),
+        }
+        self._vocab = _read_vocab(vocab_file, self.files["vocab.json"])
+        merges, warnings = _read_merges(merge_file, self.files["merges.txt"])
         self._engine = build_engine(merges)
         if isinstance(self._engine, PlainEngine):
             warnings.append(
@@ -91,10 +95,10 @@ def _unspell(symbol: str) -> bytes | None:
         return None
 
 
-def _read_vocab(path: str) -> dict[str, int]:
+def _read_vocab(path: str, data: bytes) -> dict[str, int]:
     remedy = "Give vocab.json, an object from tokens to ids; merges.txt goes to --merge-file."
     try:
-        vocab = json.loads(read_text("--vocab-file", path))
+        vocab = json.loads(decode("--vocab-file", path, data))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"--vocab-file {path} is not JSON: {error}.\n{remedy}") from None
     if not (isinstance(vocab, dict) and vocab):
@@ -113,10 +117,10 @@ def _read_vocab(path: str) -> dict[str, int]:
     return vocab
 
 
-def _read_merges(path: str) -> tuple[list[Merge], list[str]]:
+def _read_merges(path: str, data: bytes) -> tuple[list[Merge], list[str]]:
     """The merges by priority, and warnings about merges that v2.5's way of reading leaves out."""
     remedy = "Give merges.txt, with two symbols on each line; vocab.json goes to --vocab-file."
-    header, *lines = read_text("--merge-file", path).split("\n")
+    header, *lines = decode("--merge-file", path, data).split("\n")
     unfinished = lines.pop() if lines else ""
 
     merges = []

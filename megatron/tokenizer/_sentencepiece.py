@@ -18,9 +18,10 @@ class SentencePieceTokenizer(Tokenizer):
 
     def __init__(self, model_file: str) -> None:
         self._model_file = model_file
+        self.files = {"tokenizer.model": read_bytes("--tokenizer-model", model_file)}
         self._model = sentencepiece.SentencePieceProcessor()
         try:
-            self._model.load_from_serialized_proto(read_bytes("--tokenizer-model", model_file))
+            self._model.load_from_serialized_proto(self.files["tokenizer.model"])
         except (RuntimeError, ValueError):
             raise UsageError(
                 f"--tokenizer-model {model_file} is not a SentencePiece model, or is damaged.\n"

@@ -11,7 +11,7 @@ from typing import SupportsInt
 
 from megatron.errors import UsageError
 from megatron.tokenizer._base import Tokenizer, without_surrogates
-from megatron.tokenizer._files import read_text
+from megatron.tokenizer._files import decode, read_bytes
 
 _REQUIRED_TOKENS = ("[CLS]", "[SEP]", "[PAD]", "[MASK]", "[UNK]")
 _LONGEST_WORD = 200
@@ -65,10 +65,15 @@ class WordPieceTokenizer(Tokenizer):
 
     def __init__(self, vocab_file: str, lower_case: bool, extra_ids: int = 0) -> None:
         self.name = "BertWordPieceLowerCase" if lower_case else "BertWordPieceCase"
+        self.files = {"vocab.txt": read_bytes("--vocab-file", vocab_file)}
         self._lower_case = lower_case
         self._word_cache: dict[str, list[int]] = {}
 
-        lines = read_text("--vocab-file", vocab_file).removesuffix("\n").split("\n")
+        lines = (
+            decode("--vocab-file", vocab_file, self.files["vocab.txt"])
+            .removesuffix("\n")
+            .split("\n")
+        )
         self._tokens = [line.strip() for line in lines]
         self._vocab = {token: index for index, token in enumerate(self._tokens)}
         if missing := [token for token in _REQUIRED_TOKENS if token not in self._vocab]:

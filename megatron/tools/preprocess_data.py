@@ -22,7 +22,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokenizer-type", required=True, choices=TOKENIZER_TYPES)
     add("--vocab-file", metavar="FILE", help="GPT-2's vocab.json, or WordPiece's vocab.txt")
     add("--merge-file", metavar="FILE", help="GPT-2's merges.txt")
-    add("--tokenizer-model", metavar="FILE", help="SentencePiece's .model file")
+    add(
+        "--tokenizer-model",
+        metavar="PATH",
+        help="SentencePiece's .model file, or a Hugging Face tokenizer's folder or name on the hub",
+    )
     add("--vocab-size", type=positive_int, metavar="N", help="NullTokenizer's number of ids")
 
     add = parser.add_argument_group("output").add_argument

@@ -62,6 +62,13 @@ CHECKPOINTS = Group(
                 metavar="N",
             )
         ),
+        new(
+            switch(
+                "--use-checkpoint-args",
+                "Take the architecture, the tokenizer, the dropout probabilities and --seq-length "
+                "from the checkpoint in --load. A flag that is given wins.",
+            )
+        ),
         switch(
             "--no-load-optim",
             "Resume with a fresh optimizer and learning-rate schedule.",

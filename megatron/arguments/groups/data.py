@@ -92,7 +92,14 @@ TOKENIZER = Group(
             "--vocab-file", "FILE", "The vocab.json of GPT-2's BPE, or the vocab.txt of WordPiece."
         ),
         path("--merge-file", "FILE", "The merges.txt of GPT-2's BPE."),
-        new(path("--tokenizer-model", "FILE", "The .model file of a SentencePiece tokenizer.")),
+        new(
+            path(
+                "--tokenizer-model",
+                "PATH",
+                "The .model file of a SentencePiece tokenizer. For HuggingFaceTokenizer, a folder "
+                "with a tokenizer.json, or the name of a model on the hub.",
+            )
+        ),
         new(
             integer(
                 "--vocab-size",

@@ -1,0 +1,52 @@
+"""The command line of a tool that runs a trained model."""
+
+from argparse import Namespace
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from megatron.arguments.architecture import SETTINGS, STRUCTURE
+from megatron.arguments.derive import LONGEST, rank_and_world_size
+from megatron.arguments.groups import FLAGS, HINTS, PARALLELISM, TOKENIZER
+from megatron.arguments.parser import ExtraArgsProvider, read_command_line
+
+_USEFUL = {
+    *STRUCTURE,
+    *SETTINGS,
+    *(flag.dest for group in (TOKENIZER, PARALLELISM, HINTS) for flag in group.flags),
+    "bf16",
+    "ckpt_step",
+    "distributed_timeout_minutes",
+    "fp16",
+    "fp32_residual_connection",
+    "load",
+    "make_vocab_size_divisible_by",
+    "mask_padded_vocab",
+    "micro_batch_size",
+    "no_load_optim",
+    "no_load_rng",
+    "seed",
+    "seq_length",
+    "use_checkpoint_args",
+}
+
+
+def read_inference_flags(
+    argv: Sequence[str], provider: ExtraArgsProvider | None, also_accepts: Collection[str]
+) -> Namespace:
+    """The values as parsed. Flags that only training reads are refused, and not in `--help`."""
+    unusable = {flag.name for flag in FLAGS if flag.dest not in _USEFUL} - set(also_accepts)
+    return read_command_line(argv, provider, False, training_only=unusable)[0]
+
+
+def inference_defaults(flags: Namespace) -> dict[str, Any]:
+    """Values for what a run must be told, but a tool need not."""
+    stages_times_replicas = rank_and_world_size()[1] // max(1, flags.tensor_model_parallel_size)
+    micro_batch_size = flags.micro_batch_size or 1
+    defaults = {
+        "micro_batch_size": micro_batch_size,
+        # Eight microbatches for each stage: that suits every schedule, and keeps a pipeline full.
+        "global_batch_size": max(1, 8 * micro_batch_size * stages_times_replicas),
+        "tokenizer_type": "GPT2BPETokenizer",
+        "seq_length": LONGEST,
+    }
+    return {name: value for name, value in defaults.items() if getattr(flags, name) is None}

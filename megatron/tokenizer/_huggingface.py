@@ -1,0 +1,71 @@
+"""Hugging Face's tokenizers, as a tokenizer.json defines them."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any, SupportsInt
+
+import tokenizers
+
+from megatron.errors import UsageError
+from megatron.tokenizer._base import Tokenizer, UnsupportedError, without_surrogates
+from megatron.tokenizer._huggingface_files import CONFIG, DEFINITION, json_object, special_token
+
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """The configured EOS token ends a document. `source` only names the files in messages."""
+
+    name = "HuggingFaceTokenizer"
+
+    def __init__(self, source: str, files: Mapping[str, bytes]) -> None:
+        self._source, self.files = source, files
+        try:
+            self._engine = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
+        except ValueError as error:
+            raise UsageError(
+                f"{DEFINITION} of {source} cannot be read: {error}.\n"
+                "Restore it from its source, or upgrade the tokenizers package."
+            ) from None
+        self._engine.no_truncation()
+        self._engine.no_padding()
+        self._add_configured_tokens()
+        self._engine.encode_special_tokens = True  # as the text that spells them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The engine's own pickle forgets `encode_special_tokens`.
+        return type(self), (self._source, self.files)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.vocab.values(), default=-1) + 1  # some ids may have no token
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        return self._engine.get_vocab(with_added_tokens=True)
+
+    @cached_property
+    def eod(self) -> int:
+        token = special_token(self._source, self.files, "eos_token")
+        if token is None or token not in self.vocab:
+            cause = "names no EOS token" if token is None else f"lacks its EOS token {token!r}"
+            raise UnsupportedError(
+                f"--tokenizer-model {self._source} {cause}, which is needed to end documents.\n"
+                f'Set "eos_token" in its {CONFIG} to a token of its vocabulary.'
+            )
+        return self.vocab[token]
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._engine.encode(without_surrogates(text), add_special_tokens=False).ids
+
+    def detokenize(self, token_ids: Iterable[SupportsInt]) -> str:
+        return self._engine.decode(self._checked(token_ids), skip_special_tokens=False)
+
+    def _add_configured_tokens(self) -> None:
+        """The config may list added tokens that tokenizer.json does not."""
+        listed = json_object(self._source, self.files, CONFIG).get("added_tokens_decoder", {})
+        for token_id in sorted(listed, key=int):
+            entry = listed[token_id]
+            if self._engine.token_to_id(entry["content"]) is None:
+                options = {name: entry[name] for name in _TOKEN_OPTIONS if name in entry}
+                self._engine.add_tokens([tokenizers.AddedToken(entry["content"], **options)])
