@@ -12,6 +12,8 @@ COMMANDS = {
     "train-tokenizer": ("megatron.tools.train_tokenizer", "train a tokenizer on text"),
     "convert-checkpoint": ("megatron.tools.convert_checkpoint", "change a checkpoint's format"),
     "inspect-checkpoint": ("megatron.tools.inspect_checkpoint", "describe and verify a checkpoint"),
+    "evaluate": ("megatron.tools.evaluate", "measure a model's loss on a text"),
+    "generate": ("megatron.tools.generate", "continue prompts with a model"),
 }
 
 

@@ -70,6 +70,14 @@ class TextFile:
             else:
                 yield Line(number, text)
 
+    def read_whole(self) -> str:
+        """All of the text, with every line break as LF and without byte-order marks."""
+        lines: list[str] = []
+        while text := self._read_line():
+            self._check(len(lines) + 1, text.removesuffix("\n"))
+            lines.append(text.lstrip("\ufeff"))
+        return "".join(lines)
+
     def _read_line(self) -> str:
         try:
             return self._text.readline(LONGEST_LINE + 1)
