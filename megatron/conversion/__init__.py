@@ -4,9 +4,23 @@ A reader turns a format into `Contents`, and a `Writer` turns `Contents` into a 
 """
 
 from megatron.conversion._contents import Contents, read_contents
+from megatron.conversion._huggingface.reader import HuggingFaceCheckpoint
+from megatron.conversion._huggingface.repository import is_huggingface
+from megatron.conversion._huggingface.writer import HuggingFaceWriter
 from megatron.conversion._native import NativeWriter
 from megatron.conversion._output import Writer, save
 from megatron.conversion._v25.layout import V25Layout
 from megatron.conversion._v25.writer import V25Writer
 
-__all__ = ["Contents", "NativeWriter", "V25Layout", "V25Writer", "Writer", "read_contents", "save"]
+__all__ = [
+    "Contents",
+    "HuggingFaceCheckpoint",
+    "HuggingFaceWriter",
+    "NativeWriter",
+    "V25Layout",
+    "V25Writer",
+    "Writer",
+    "is_huggingface",
+    "read_contents",
+    "save",
+]

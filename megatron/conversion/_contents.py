@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron.conversion._tokenizer import StoredTokenizer, other_files
+from megatron.errors import UsageError
 from megatron.placement import Box, Placement, Shape
 from megatron.storage import Checkpoint
 from megatron.storage.legacy.metadata import EXPORT_RECORD
 from megatron.storage.legacy.names import WORD_EMBEDDINGS
 
-_WEIGHT_ORDER_VERSION = 3.0
+WEIGHT_ORDER_VERSION = 3.0
+EMBEDDINGS = f"model/{WORD_EMBEDDINGS}"
+OUTPUT_LAYER = "model/output_layer.weight"
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Contents:
     metadata: dict[str, Any]
     shapes: Mapping[str, Shape]
     release: bool
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """What the checkpoint carries besides tensors: its tokenizer."""
 
     def read(self, name: str, box: Box | None = None) -> Tensor:
         """A tensor, or one box of it, in its stored type. Rows beyond the stored ones are zeros."""
@@ -41,12 +47,35 @@ class Contents:
         dropped = dict.fromkeys(("optimizer", "lr_scheduler", "rng"))
         metadata = self.metadata | counts | dropped | {"args": self.metadata["args"] | counts}
         shapes = {name: shape for name, shape in self.shapes.items() if name.startswith("model/")}
-        return Contents(self.source, metadata, shapes, release=True)
+        return replace(self, metadata=metadata, shapes=shapes, release=True)
 
     def with_vocabulary_rows(self, rows: int) -> Contents:
-        """With the word embeddings, and the optimizer's state for them, cut or padded to `rows`."""
+        """With the tensors that have a row for each token cut or padded to `rows`."""
         resized = {name: (rows, *self.shapes[name][1:]) for name in _vocabulary_tensors(self)}
         return replace(self, shapes={**self.shapes, **resized})
+
+    def without_padding_rows(self) -> Contents:
+        """With only the rows of the tokenizer's ids, as our training stores when it masks."""
+        size = self.metadata.get("tokenizer_size")
+        if size is None:
+            raise UsageError(
+                "the checkpoint does not say how many of its rows are padding.\n"
+                "Add --tokenizer-type and that tokenizer's flags."
+            )
+        args = self.metadata["args"] | {"mask_padded_vocab": True}
+        return replace(self.with_vocabulary_rows(size), metadata=self.metadata | {"args": args})
+
+    def with_tokenizer(self, flags: Mapping[str, Any]) -> Contents:
+        """Carrying the tokenizer that `tokenizer_type` and its like describe, in place of any."""
+        tokenizer = StoredTokenizer.from_flags(flags)
+        if EMBEDDINGS in self.shapes:
+            tokenizer.check_fits(self.shapes[EMBEDDINGS][0], self.metadata.get("tokenizer_size"))
+        args = self.metadata["args"] | tokenizer.args
+        metadata = self.metadata | {"args": args, "tokenizer_size": tokenizer.size}
+        return replace(self, metadata=metadata, files=other_files(self.files) | tokenizer.files)
+
+    def without_tokenizer_files(self) -> Contents:
+        return replace(self, files=other_files(self.files))
 
 
 def read_contents(checkpoint: Checkpoint) -> Contents:
@@ -55,8 +84,9 @@ def read_contents(checkpoint: Checkpoint) -> Contents:
         # Ours are checked as they are read. Damage here would come out under new, valid checksums.
         checkpoint.verify()
     # Older orders of the attention weights are mended by the reader.
-    metadata = checkpoint.metadata | {"checkpoint_version": _WEIGHT_ORDER_VERSION}
-    contents = Contents(checkpoint, metadata, checkpoint.shapes, checkpoint.release)
+    metadata = checkpoint.metadata | {"checkpoint_version": WEIGHT_ORDER_VERSION}
+    files = checkpoint.read_files()
+    contents = Contents(checkpoint, metadata, checkpoint.shapes, checkpoint.release, files)
     if EXPORT_RECORD in checkpoint.metadata["args"]:
         contents = _before_export(contents)
     return contents.as_release() if contents.release else contents
@@ -75,7 +105,9 @@ def _before_export(contents: Contents) -> Contents:
 
 
 def _vocabulary_tensors(contents: Contents) -> list[str]:
-    return [name for name in contents.shapes if name.partition("/")[2] == WORD_EMBEDDINGS]
+    """The embeddings and an untied output layer, with the optimizer's state for them."""
+    tables = (EMBEDDINGS, OUTPUT_LAYER)
+    return [name for name in contents.shapes if f"model/{name.partition('/')[2]}" in tables]
 
 
 def _has_values_from(contents: Contents, name: str, row: int) -> bool:

@@ -33,7 +33,7 @@ class NativeWriter:
             )
             for number, parts in enumerate(self._files())
         ]
-        storage.write_manifest(folder, records, self.contents.metadata)
+        storage.write_manifest(folder, records, self.contents.metadata, self.contents.files)
 
     def _files(self) -> Iterator[list[Placement]]:
         parts: list[Placement] = []

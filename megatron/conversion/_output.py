@@ -1,12 +1,15 @@
 """Putting a converted checkpoint in place, whole or not at all."""
 
+import secrets
 import shutil
 from pathlib import Path
 from typing import Protocol
 
 from megatron import storage
 from megatron.conversion._contents import Contents
+from megatron.conversion._huggingface.writer import HuggingFaceWriter
 from megatron.errors import UsageError
+from megatron.storage.files import sync_folder, writing
 from megatron.storage.folders import describe_saves, saved_folders
 
 
@@ -22,8 +25,36 @@ class Writer(Protocol):
 
 
 def save(writer: Writer, root: str | Path) -> Path:
-    """Write a save and its tracker under `root`, which must have none, and return its folder."""
-    root, contents = Path(root), writer.contents
+    """Write under `root`, overwriting nothing, and return the folder that holds the files.
+
+    That is `root` itself for `transformers`, and otherwise a save with a tracker beside it.
+    """
+    if isinstance(writer, HuggingFaceWriter):
+        return _save_as_folder(writer, Path(root))
+    return _save_with_tracker(writer, Path(root))
+
+
+def _save_as_folder(writer: Writer, root: Path) -> Path:
+    _check_vacant(root, writer.contents.source.folder)
+    final = root.resolve()
+    staging = final.with_name(f"incomplete_{final.name}_{secrets.token_hex(4)}")
+    with writing(root):
+        if final == Path.cwd() or final.is_mount() or (final.exists() and any(final.iterdir())):
+            raise UsageError(f"{root} is not empty, or is in use.\nSave to a new folder.")
+        staging.mkdir(parents=True)
+        try:
+            writer.write(staging)
+            sync_folder(staging)
+            staging.rename(final)  # which fails if something has been put there since
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        sync_folder(final.parent)
+    return root
+
+
+def _save_with_tracker(writer: Writer, root: Path) -> Path:
+    contents = writer.contents
     _check_vacant(root, contents.source.folder)
     storage.lock_folder(root)
     _check_vacant(root, contents.source.folder)  # a job may have saved there, and ended, since

@@ -1,8 +1,13 @@
 """The GPT that v2.5 builds, and whether a checkpoint is one."""
 
-from collections.abc import Iterable
 from typing import Any
 
+from megatron.conversion._architecture import (
+    GPT,
+    differences,
+    effective_architecture,
+    name_mismatch,
+)
 from megatron.conversion._contents import Contents
 from megatron.errors import UsageError
 from megatron.placement import Shape
@@ -17,13 +22,17 @@ _REMEDY = "Only its own GPT can be written for v2.5; keep this model in the mega
 
 def gpt_sizes(contents: Contents) -> dict[str, int]:
     """The arguments from which v2.5 builds exactly the stored weights. Refuses any other model."""
+    required = {**GPT, "untie_embeddings_and_output_weights": False}
+    if problems := differences(effective_architecture(contents.metadata["args"]), required):
+        raise UsageError(f"the model is not v2.5's GPT: it {', '.join(problems)}.\n{_REMEDY}")
     weights = {
         name.removeprefix("model/"): shape
         for name, shape in contents.shapes.items()
         if name.startswith("model/")
     }
     layers = 1 + max((layer_number(name) or 0 for name in weights), default=0)
-    _check_names(set(weights), set(_shapes(layers)))
+    if problem := name_mismatch(weights, _shapes(layers)):
+        raise UsageError(f"the model is not v2.5's GPT: it {problem}.\n{_REMEDY}")
     sizes = _sizes(contents.metadata["args"], layers, weights)
     expected = _shapes(
         layers,
@@ -42,21 +51,6 @@ def gpt_sizes(contents: Contents) -> dict[str, int]:
         if (dtype := contents.source.dtype(f"model/{name}")) not in STORAGE_TYPES:
             raise UsageError(f"{name} is {dtype}, in which v2.5 does not train.\n{_REMEDY}")
     return sizes
-
-
-def _check_names(stored: set[str], expected: set[str]) -> None:
-    problems = [
-        f"{what} {_some(names)}"
-        for what, names in (("has", stored - expected), ("lacks", expected - stored))
-        if names
-    ]
-    if problems:
-        raise UsageError(f"the model is not v2.5's GPT: it {', and '.join(problems)}.\n{_REMEDY}")
-
-
-def _some(names: Iterable[str]) -> str:
-    first, *others = sorted(names)
-    return f"{first} and {len(others)} more" if others else first
 
 
 def _sizes(args: dict[str, Any], layers: int, weights: dict[str, Shape]) -> dict[str, int]:

@@ -1,0 +1,167 @@
+"""The model classes of `transformers` that are exactly our transformer under some flags."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from megatron.conversion._architecture import GPT, Architecture, differences
+from megatron.conversion._huggingface.weights import Weight, gpt2_weights, llama_weights
+from megatron.errors import UsageError
+
+
+class Number(NamedTuple):
+    """A field of config.json that is the value of a flag."""
+
+    flag: str
+    default: float | None
+    """What `transformers` assumes without the field. None follows from the other sizes."""
+    kind: type = int
+
+
+class Choice(NamedTuple):
+    """A field of config.json of which we implement some values."""
+
+    flag: str
+    default: Any
+    values: Mapping[Any, Any]
+    """From theirs to ours. Of several that mean the same, the first is written."""
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    class_name: str
+    flags: Architecture
+    """What all its models have."""
+    fields: Mapping[str, Number | Choice]
+    fixed: Mapping[str, Any]
+    """Fields that may only have this value, which is their default."""
+    dropouts: Mapping[str, str]
+    """The flag for each probability of dropout."""
+    default_dropout: float
+    inert: frozenset[str]
+    """Fields that do not change the logits."""
+    weights: Callable[[Architecture, int], list[Weight]]
+
+
+def _tying(default: bool) -> Choice:
+    return Choice("untie_embeddings_and_output_weights", default, {True: False, False: True})
+
+
+_PRE_NORM = {"apply_residual_connection_post_layernorm": False}
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh")
+_BIAS = Choice("add_bias_linear", False, {False: False, True: True})
+
+GPT2 = Family(
+    "gpt2",
+    "GPT2LMHeadModel",
+    flags={**GPT, **_PRE_NORM, "onnx_safe": False},
+    fields={
+        "vocab_size": Number("padded_vocab_size", 50257),
+        "n_layer": Number("num_layers", 12),
+        "n_embd": Number("hidden_size", 768),
+        "n_head": Number("num_attention_heads", 12),
+        "n_inner": Number("ffn_hidden_size", None),
+        "n_positions": Number("max_position_embeddings", 1024),
+        "layer_norm_epsilon": Number("layernorm_epsilon", 1e-5, float),
+        "activation_function": Choice(
+            "bias_gelu_fusion",
+            "gelu_new",
+            dict.fromkeys(_TANH_GELUS, True) | {"gelu": False, "gelu_python": False},
+        ),
+        "tie_word_embeddings": _tying(True),
+    },
+    fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+    dropouts={
+        "attn_pdrop": "attention_dropout",
+        "resid_pdrop": "hidden_dropout",
+        "embd_pdrop": "hidden_dropout",
+    },
+    default_dropout=0.1,
+    inert=frozenset(
+        {"n_ctx", "reorder_and_upcast_attn"}
+        # These describe the heads of other classes.
+        | {"summary_type", "summary_use_proj", "summary_activation", "summary_proj_to_labels"}
+        | {"summary_first_dropout"}
+    ),
+    weights=gpt2_weights,
+)
+
+_LLAMA_FLAGS = {
+    **_PRE_NORM,
+    "position_embedding_type": "rope",
+    "normalization": "RMSNorm",
+    "swiglu": True,
+    "add_qkv_bias": False,
+    "qk_layernorm": False,
+}
+_LLAMA_FIELDS: Mapping[str, Number | Choice] = {
+    "vocab_size": Number("padded_vocab_size", 32000),
+    "num_hidden_layers": Number("num_layers", 32),
+    "hidden_size": Number("hidden_size", 4096),
+    "num_attention_heads": Number("num_attention_heads", 32),
+    "num_key_value_heads": Number("num_query_groups", None),
+    "head_dim": Number("kv_channels", None),
+    "intermediate_size": Number("ffn_hidden_size", 11008),
+    "max_position_embeddings": Number("max_position_embeddings", 2048),
+    "rms_norm_eps": Number("layernorm_epsilon", 1e-6, float),
+    "hidden_act": Choice("swiglu", "silu", {"silu": True, "swish": True}),
+    "tie_word_embeddings": _tying(False),
+}
+
+LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    flags=_LLAMA_FLAGS,
+    fields={**_LLAMA_FIELDS, "attention_bias": _BIAS, "mlp_bias": _BIAS},
+    fixed={"rope_interleaved": False},
+    dropouts={"attention_dropout": "attention_dropout"},
+    default_dropout=0.0,
+    inert=frozenset({"pretraining_tp", "is_llama_config"}),
+    weights=llama_weights,
+)
+
+QWEN2 = replace(
+    LLAMA,
+    model_type="qwen2",
+    class_name="Qwen2ForCausalLM",
+    flags={**_LLAMA_FLAGS, "add_bias_linear": False, "add_qkv_bias": True},
+    fields={
+        **_LLAMA_FIELDS,
+        "vocab_size": Number("padded_vocab_size", 151936),
+        "num_key_value_heads": Number("num_query_groups", 32),
+        "intermediate_size": Number("ffn_hidden_size", 22016),
+        "max_position_embeddings": Number("max_position_embeddings", 32768),
+    },
+    fixed={"use_sliding_window": False, "use_mrope": False},
+    inert=frozenset({"sliding_window", "max_window_layers"}),
+)
+
+QWEN3 = replace(
+    QWEN2,
+    model_type="qwen3",
+    class_name="Qwen3ForCausalLM",
+    flags={**_LLAMA_FLAGS, "add_bias_linear": False, "qk_layernorm": True},
+    fields={**QWEN2.fields, "head_dim": Number("kv_channels", 128)},
+    fixed={**QWEN2.fixed, "attention_bias": False},
+)
+
+FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, QWEN2, QWEN3)}
+
+
+def family_of(flags: Architecture) -> Family:
+    """The family that computes the same function. If none does, name how the nearest differs."""
+    family = min(FAMILIES.values(), key=lambda family: len(differences(flags, family.flags)))
+    problems = differences(flags, family.flags)
+    hidden, heads, width = flags["hidden_size"], flags["num_attention_heads"], flags["kv_channels"]
+    if family is GPT2 and heads * width != hidden:
+        problems.append(f"has --kv-channels {width}, which is not the hidden size over the heads")
+    if family is LLAMA and hidden % heads:
+        problems.append(f"has --num-attention-heads {heads}, which does not divide the hidden size")
+    if problems:
+        raise UsageError(
+            f"none of {', '.join(FAMILIES)} is this architecture. Unlike {family.model_type}, the "
+            f"nearest, the model {' and '.join(problems)}.\n"
+            "Keep it in the megatron format; docs/huggingface.md lists each family's flags."
+        )
+    return family

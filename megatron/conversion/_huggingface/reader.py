@@ -1,0 +1,143 @@
+"""A model of `transformers`, presented as a release checkpoint."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron.conversion._architecture import effective_architecture, name_mismatch
+from megatron.conversion._contents import EMBEDDINGS, WEIGHT_ORDER_VERSION
+from megatron.conversion._huggingface.config import CONFIG, read_config, read_json
+from megatron.conversion._huggingface.repository import Repository
+from megatron.conversion._huggingface.tensor_files import DTYPES, StoredTensor, list_tensors
+from megatron.conversion._huggingface.weights import HEAD, Weight
+from megatron.conversion._tokenizer import StoredTokenizer
+from megatron.errors import UsageError
+from megatron.placement import Box
+from megatron.storage.checkpoint import Checkpoint, FileCheck
+
+# Older versions saved the causal mask and the rotary speeds, which `transformers` now skips too.
+_BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_REMEDY = f"Use weights and a {CONFIG} that belong together."
+
+
+class HuggingFaceCheckpoint(Checkpoint):
+    """From a folder or a name on the hub. The tensor that was read last stays in memory."""
+
+    origin = "huggingface"
+    release = True
+
+    def __init__(self, name: str | Path, with_tokenizer: bool = True) -> None:
+        repository = Repository(name)
+        self.folder, self._name = repository.folder, repository.name
+        family, flags = read_config(read_json(repository.config), f"{name}/{CONFIG}")
+        rows = flags["padded_vocab_size"]
+        self._tokenizer = StoredTokenizer.of_ids(rows)
+        if with_tokenizer and repository.has_tokenizer():
+            own = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": repository.name}
+            self._tokenizer = StoredTokenizer.from_flags(own)
+            self._tokenizer.check_fits(rows)
+
+        self._paths = repository.weight_files()
+        weights = family.weights(effective_architecture(flags), rows)
+        self._tensors = self._matched(list_tensors(self._paths), weights)
+        self._last: tuple[Weight, Tensor] | None = None
+        self.shapes = {weight.ours: weight.shape for weight in weights}
+        self._parts: dict[str, list[tuple[Weight, Box]]] = {ours: [] for ours in self.shapes}
+        for weight in weights:
+            self._parts[weight.ours] += ((weight, box) for box in weight.boxes())
+        self._check_types()
+
+        counts = {"consumed_train_samples": 0, "consumed_valid_samples": 0}
+        dtype = self.dtype(EMBEDDINGS)
+        args = flags | counts | self._tokenizer.args
+        args |= {
+            # `transformers` has every row in its softmax, also those beyond the tokenizer's.
+            "mask_padded_vocab": self._tokenizer.size == rows,
+            "params_dtype": str(dtype).removeprefix("torch."),
+            "fp16": dtype == torch.float16,
+            "bf16": dtype == torch.bfloat16,
+        }
+        self.metadata = {
+            "checkpoint_version": WEIGHT_ORDER_VERSION,
+            "iteration": 0,
+            "args": args,
+            "tokenizer_size": self._tokenizer.size,
+            **counts,
+            **dict.fromkeys(("optimizer", "lr_scheduler", "rng")),
+        }
+
+    def dtype(self, name: str) -> torch.dtype:
+        return DTYPES[self._tensors[self._parts[name][0][0].theirs].code]
+
+    def read_files(self) -> dict[str, bytes]:
+        return dict(self._tokenizer.files)
+
+    def check_files(self) -> list[FileCheck]:
+        return [FileCheck(path, has_checksums=False) for path in self._paths]
+
+    def close(self) -> None:
+        self._last = None
+
+    def _stored_boxes(self, name: str) -> Sequence[Box]:
+        return [replace(box, local_offset=(0,) * len(box.shape)) for _, box in self._parts[name]]
+
+    def _copy(self, name: str, index: int, part: Box, target: Tensor) -> None:
+        weight, box = self._parts[name][index]
+        if self._last is None or self._last[0] is not weight:
+            self._last = None  # before the next is allocated
+            self._last = weight, self._tensors[weight.theirs].read()
+        tensor = self._last[1].T if weight.transposed else self._last[1]
+        target.copy_(tensor[box.local_slices][part.local_slices])
+
+    def _matched(
+        self, stored: Mapping[str, StoredTensor], weights: Sequence[Weight]
+    ) -> dict[str, StoredTensor]:
+        """The tensors under their full names, once they are known to be exactly these weights."""
+        embeddings = next(weight.theirs for weight in weights if weight.ours == EMBEDDINGS)
+        # The body alone, as GPT-2 was published, has no first part in its names.
+        body, _, short = embeddings.partition(".")
+        prefix = f"{body}." if short in stored and embeddings not in stored else ""
+        tensors = {
+            name if name == HEAD else prefix + name: tensor
+            for name, tensor in stored.items()
+            if not _BUFFERS.fullmatch(name)
+        }
+        expected = {weight.theirs: weight.their_shape for weight in weights}
+        has_tied_copy = HEAD in tensors and HEAD not in expected
+        if has_tied_copy:
+            expected[HEAD] = expected[embeddings]
+        if problem := name_mismatch(tensors, expected):
+            raise UsageError(f"{self._name} does not fit its {CONFIG}: it {problem}.\n{_REMEDY}")
+        for name, shape in expected.items():
+            self._check_tensor(name, tensors[name], shape)
+        if has_tied_copy and not torch.equal(tensors[HEAD].read(), tensors[embeddings].read()):
+            raise UsageError(
+                f"{self._name} has tie_word_embeddings, but its {HEAD} differs from {embeddings}.\n"
+                f"Set tie_word_embeddings to false in {CONFIG} to keep both."
+            )
+        return tensors
+
+    def _check_tensor(self, name: str, tensor: StoredTensor, shape: tuple[int, ...]) -> None:
+        if tensor.shape != shape:
+            raise UsageError(
+                f"{name} has shape {list(tensor.shape)} in {self._name}, and {list(shape)} by its "
+                f"{CONFIG}.\n{_REMEDY}"
+            )
+        if tensor.code not in DTYPES:
+            raise UsageError(
+                f"{name} has the type {tensor.code} in {self._name}.\n"
+                "Use the model's weights from before they were quantized."
+            )
+
+    def _check_types(self) -> None:
+        for parts in self._parts.values():
+            codes = {weight.theirs: self._tensors[weight.theirs].code for weight, _ in parts}
+            if len(set(codes.values())) > 1:
+                raise UsageError(
+                    f"{' and '.join(codes)} become one tensor, but their types differ.\n"
+                    f"Save {self._name} in one type."
+                )

@@ -1,0 +1,139 @@
+"""Which of our tensors each of theirs is a part of. Import and export both read these tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from megatron.conversion._architecture import Architecture
+from megatron.conversion._contents import EMBEDDINGS, OUTPUT_LAYER
+from megatron.placement import Box, Shape
+
+HEAD = "lm_head.weight"
+
+_POSITIONS = "model/language_model.embedding.position_embeddings"
+_ENCODER = "model/language_model.encoder"
+_QKV = "self_attention.query_key_value"
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One of their tensors, and the rows of one of ours that it is."""
+
+    theirs: str
+    ours: str
+    shape: Shape
+    """Of our whole tensor."""
+    rows: tuple[range, ...]
+    """Their tensor is these rows of ours, one range after the other."""
+    transposed: bool = False
+
+    @property
+    def their_shape(self) -> Shape:
+        shape = (sum(map(len, self.rows)), *self.shape[1:])
+        return shape[::-1] if self.transposed else shape
+
+    def boxes(self) -> Iterator[Box]:
+        """The ranges as boxes of our tensor, held by theirs once that is no longer transposed."""
+        origin = (0,) * len(self.shape[1:])
+        starts = accumulate(map(len, self.rows), initial=0)
+        for rows, start in zip(self.rows, starts, strict=False):
+            yield Box((rows.start, *origin), (len(rows), *self.shape[1:]), (start, *origin))
+
+
+@dataclass(frozen=True)
+class _Module:
+    """A module's weight, and its bias if it has one. Without `rows`, theirs is all of ours."""
+
+    theirs: str
+    ours: str
+    shape: Shape
+    bias: bool = False
+    rows: tuple[range, ...] = ()
+    transposed: bool = False
+
+    def weights(self) -> Iterator[Weight]:
+        theirs, ours, rows = self.theirs, self.ours, self.rows or (range(self.shape[0]),)
+        yield Weight(f"{theirs}.weight", f"{ours}.weight", self.shape, rows, self.transposed)
+        if self.bias:
+            yield Weight(f"{theirs}.bias", f"{ours}.bias", self.shape[:1], rows)
+
+
+def gpt2_weights(flags: Architecture, vocabulary: int) -> list[Weight]:
+    hidden, ffn = flags["hidden_size"], flags["ffn_hidden_size"]
+    queries, keys, values = _attention_rows(flags)
+    linear = [
+        _Module("attn.c_attn", _QKV, (3 * hidden, hidden), rows=queries + keys + values),
+        _Module("attn.c_proj", "self_attention.dense", (hidden, hidden)),
+        _Module("mlp.c_fc", "mlp.dense_h_to_4h", (ffn, hidden)),
+        _Module("mlp.c_proj", "mlp.dense_4h_to_h", (hidden, ffn)),
+    ]
+    layer = [
+        _Module("ln_1", "input_layernorm", (hidden,), bias=True),
+        _Module("ln_2", "post_attention_layernorm", (hidden,), bias=True),
+        *(replace(module, bias=True, transposed=True) for module in linear),
+    ]
+    modules = [
+        _Module("transformer.wte", EMBEDDINGS.removesuffix(".weight"), (vocabulary, hidden)),
+        _Module("transformer.wpe", _POSITIONS, (flags["max_position_embeddings"], hidden)),
+        *_layers("transformer.h", layer, flags),
+        _Module("transformer.ln_f", f"{_ENCODER}.final_layernorm", (hidden,), bias=True),
+    ]
+    return _with_head(modules, flags, vocabulary)
+
+
+def llama_weights(flags: Architecture, vocabulary: int) -> list[Weight]:
+    """Qwen2 is Llama with biases for queries, keys and values; Qwen3, with norms of the heads."""
+    hidden, ffn, width = flags["hidden_size"], flags["ffn_hidden_size"], flags["kv_channels"]
+    heads, groups = flags["num_attention_heads"], flags["num_query_groups"]
+    bias = flags["add_bias_linear"]
+    qkv_bias = bias or flags["add_qkv_bias"]
+    qkv, gated = ((heads + 2 * groups) * width, hidden), (2 * ffn, hidden)
+    queries, keys, values = _attention_rows(flags)
+    layer = [
+        _Module("input_layernorm", "input_layernorm", (hidden,)),
+        _Module("self_attn.q_proj", _QKV, qkv, qkv_bias, queries),
+        _Module("self_attn.k_proj", _QKV, qkv, qkv_bias, keys),
+        _Module("self_attn.v_proj", _QKV, qkv, qkv_bias, values),
+        _Module("self_attn.o_proj", "self_attention.dense", (hidden, heads * width), bias),
+        _Module("post_attention_layernorm", "post_attention_layernorm", (hidden,)),
+        _Module("mlp.gate_proj", "mlp.dense_h_to_4h", gated, bias, (range(ffn),)),
+        _Module("mlp.up_proj", "mlp.dense_h_to_4h", gated, bias, (range(ffn, 2 * ffn),)),
+        _Module("mlp.down_proj", "mlp.dense_4h_to_h", (hidden, ffn), bias),
+    ]
+    if flags["qk_layernorm"]:
+        layer += [
+            _Module("self_attn.q_norm", "self_attention.q_layernorm", (width,)),
+            _Module("self_attn.k_norm", "self_attention.k_layernorm", (width,)),
+        ]
+    modules = [
+        _Module("model.embed_tokens", EMBEDDINGS.removesuffix(".weight"), (vocabulary, hidden)),
+        *_layers("model.layers", layer, flags),
+        _Module("model.norm", f"{_ENCODER}.final_layernorm", (hidden,)),
+    ]
+    return _with_head(modules, flags, vocabulary)
+
+
+def _attention_rows(flags: Architecture) -> list[tuple[range, ...]]:
+    """Where queries, keys and values lie. Our rows go by groups: its queries, key and value."""
+    width, groups = flags["kv_channels"], flags["num_query_groups"]
+    queries = flags["num_attention_heads"] // groups * width
+    size = queries + 2 * width
+    return [
+        tuple(range(group * size + start, group * size + start + count) for group in range(groups))
+        for start, count in ((0, queries), (queries, width), (queries + width, width))
+    ]
+
+
+def _layers(prefix: str, layer: list[_Module], flags: Architecture) -> Iterator[_Module]:
+    for number in range(flags["num_layers"]):
+        for module in layer:
+            ours = f"{_ENCODER}.layers.{number}.{module.ours}"
+            yield replace(module, theirs=f"{prefix}.{number}.{module.theirs}", ours=ours)
+
+
+def _with_head(modules: list[_Module], flags: Architecture, vocabulary: int) -> list[Weight]:
+    weights = [weight for module in modules for weight in module.weights()]
+    if flags["untie_embeddings_and_output_weights"]:
+        shape = (vocabulary, flags["hidden_size"])
+        weights.append(Weight(HEAD, OUTPUT_LAYER, shape, (range(vocabulary),)))
+    return weights

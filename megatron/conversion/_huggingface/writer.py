@@ -1,0 +1,113 @@
+"""A checkpoint as a folder that `transformers` loads."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron.conversion._architecture import effective_architecture, name_mismatch
+from megatron.conversion._contents import EMBEDDINGS, Contents
+from megatron.conversion._huggingface.config import CONFIG, write_config
+from megatron.conversion._huggingface.families import QWEN2, Family, family_of
+from megatron.conversion._huggingface.tensor_files import DTYPES, PendingTensor, write_tensors
+from megatron.conversion._huggingface.tokenizer import export_tokenizer
+from megatron.conversion._huggingface.weights import Weight
+from megatron.conversion._tokenizer import carried_tokenizer
+from megatron.errors import UsageError
+from megatron.placement import Placement
+from megatron.storage.files import synced_file
+
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
+_REMEDY = "Only GPTModel can be exported; keep this model in the megatron format."
+
+
+class HuggingFaceWriter:
+    """One tensor is in memory at a time. Every stored row of the vocabulary is written."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents = contents.as_release()
+        flags = _flags(contents)
+        family = family_of(flags)
+        self._weights = family.weights(flags, flags["padded_vocab_size"])
+        self._check_tensors(family)
+
+        tokenizer = carried_tokenizer(contents.metadata["args"], contents.files)
+        self._tokenizer = export_tokenizer(tokenizer)
+        dtype = str(contents.source.dtype(EMBEDDINGS)).removeprefix("torch.")
+        self._config = write_config(family, flags) | self._tokenizer.ids | {"torch_dtype": dtype}
+        self.notes = list(self._notes(family))
+
+    def write(self, folder: Path) -> None:
+        config = json.dumps(self._config, indent=2).encode() + b"\n"
+        for name, content in {**self._tokenizer.files, CONFIG: config}.items():
+            with synced_file(folder / name) as stream:
+                stream.write(content)
+        dtype_of = self.contents.source.dtype
+        pending = [
+            PendingTensor(w.theirs, dtype_of(w.ours), w.their_shape, partial(self._read, w))
+            for w in self._weights
+        ]
+        write_tensors(folder, pending)
+
+    def _read(self, weight: Weight) -> Tensor:
+        source = self.contents.source
+        shape = weight.their_shape[::-1] if weight.transposed else weight.their_shape
+        tensor = torch.zeros(shape, dtype=source.dtype(weight.ours), device="cpu")
+        placement = Placement(weight.ours, weight.shape, tuple(weight.boxes()))
+        source.read_into(placement.cropped(source.shapes[weight.ours]), tensor)
+        return tensor.T if weight.transposed else tensor
+
+    def _check_tensors(self, family: Family) -> None:
+        stored, expected = self.contents.shapes, {w.ours: w.shape for w in self._weights}
+        if problem := name_mismatch(stored, expected):
+            raise UsageError(f"the model is no {family.class_name}: it {problem}.\n{_REMEDY}")
+        for name, shape in expected.items():
+            if stored[name] != shape:
+                raise UsageError(
+                    f"{name} has shape {list(stored[name])}, and {list(shape)} by the "
+                    f"checkpoint's flags.\n{_REMEDY}"
+                )
+            if (dtype := self.contents.source.dtype(name)) not in DTYPES.values():
+                raise UsageError(f"{name} is {dtype}, which is not exported.\n{_REMEDY}")
+
+    def _notes(self, family: Family) -> Iterator[str]:
+        size, rows = self.contents.metadata.get("tokenizer_size"), self._config["vocab_size"]
+        if not self._tokenizer.files:
+            yield (
+                "no tokenizer was written, as the checkpoint carries none. "
+                "--tokenizer-type and that tokenizer's flags add one."
+            )
+        elif family is QWEN2 and not self._tokenizer.is_qwen2:
+            yield (
+                "for a qwen2 model, AutoTokenizer of transformers 5 cuts text by Qwen's rules, "
+                "which gives other ids. Load this tokenizer with PreTrainedTokenizerFast."
+            )
+        if size is not None and size < rows:
+            yield (
+                f"{rows - size} embedding rows have no token. They were trained as part of the "
+                "softmax, so they are kept and can be sampled; --drop-padded-vocab leaves them out."
+            )
+
+
+def _flags(contents: Contents) -> dict[str, Any]:
+    args = contents.metadata["args"]
+    if EMBEDDINGS not in contents.shapes:
+        raise UsageError(f"the model lacks {EMBEDDINGS}.\n{_REMEDY}")
+    if missing := [name for name in _SIZES if not args.get(name)]:
+        raise UsageError(
+            f"the checkpoint does not record {', '.join(missing)}.\n"
+            "Load it with its flags and save it again, or convert it --to v2.5 first."
+        )
+    flags = effective_architecture(args)
+    hidden = flags["hidden_size"]
+    return flags | {
+        # Releases before v2.5 had no flags for these two.
+        "ffn_hidden_size": flags["ffn_hidden_size"] or 4 * hidden,
+        "kv_channels": flags["kv_channels"] or hidden // flags["num_attention_heads"],
+        "padded_vocab_size": contents.shapes[EMBEDDINGS][0],
+        **{name: args[name] for name in ("attention_dropout", "hidden_dropout") if name in args},
+    }

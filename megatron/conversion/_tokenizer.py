@@ -1,0 +1,64 @@
+"""A tokenizer as a checkpoint holds it: some of the arguments, and files."""
+
+from __future__ import annotations
+
+import tempfile
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron.errors import UsageError
+from megatron.tokenizer import TOKENIZER_FOLDER, Tokenizer, build_tokenizer, tokenizer_inputs
+
+_PREFIX = f"{TOKENIZER_FOLDER}/"
+_NO_INPUTS = dict.fromkeys(("vocab_file", "merge_file", "tokenizer_model", "vocab_size"))
+
+
+@dataclass(frozen=True)
+class StoredTokenizer:
+    args: dict[str, Any]
+    files: dict[str, bytes]
+    """By their paths in the checkpoint."""
+    size: int | None
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> StoredTokenizer:
+        tokenizer = build_tokenizer(Namespace(**flags))
+        files = {_PREFIX + name: content for name, content in tokenizer.files.items()}
+        return cls(_NO_INPUTS | dict(flags), files, tokenizer.vocab_size)
+
+    @classmethod
+    def of_ids(cls, rows: int) -> StoredTokenizer:
+        """For a model whose tokenizer is not known. Any that fits its rows may be given later."""
+        return cls(_NO_INPUTS | {"tokenizer_type": "NullTokenizer", "vocab_size": rows}, {}, None)
+
+    def check_fits(self, rows: int, trained_with: int | None = None) -> None:
+        size = self.size
+        if size is None or (size <= rows and trained_with in (None, size)):
+            return
+        model = f"was trained with {trained_with}" if trained_with else f"has only {rows} rows"
+        raise UsageError(
+            f"the tokenizer has {size} ids, and the model's embedding {model}.\n"
+            "Give the flags of the tokenizer that it was trained with."
+        )
+
+
+def other_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: content for name, content in files.items() if not name.startswith(_PREFIX)}
+
+
+def carried_tokenizer(args: Mapping[str, Any], files: Mapping[str, bytes]) -> Tokenizer | None:
+    """The tokenizer whose files are among a checkpoint's, if there is one."""
+    own = {name.removeprefix(_PREFIX): files[name] for name in files if name.startswith(_PREFIX)}
+    if not own:
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in own.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        flags = {
+            name: args.get(name) if file is None else str(Path(folder, file))
+            for name, file in tokenizer_inputs(args.get("tokenizer_type")).items()
+        }
+        return build_tokenizer(Namespace(tokenizer_type=args.get("tokenizer_type"), **flags))
