@@ -18,7 +18,7 @@ use_environment() {
     local stamp=$venv/installed-${extras:-base} wanted
     wanted=$({ echo "$ROOT"; cat "$ROOT/setup.py" "$ROOT/constraints.txt"; } | cksum)
     if ! grep -qsxF "$wanted" "$stamp" "$venv/installed-all"; then
-        echo "Installing into $venv"
+        echo "Installing into $venv, which takes a few minutes the first time"
         (cd "$ROOT" && python -m pip install --quiet -c constraints.txt -e ".${extras:+[$extras]}")
         echo "$wanted" >"$stamp"
     fi

@@ -11,8 +11,14 @@ source "$(dirname "$0")/environment.sh"
 OUT=$ROOT/runs/quickstart
 TEXT=${1:-}
 
-if [[ $# -gt 1 || ($# -eq 1 && ! -f $TEXT) ]]; then
-    echo "error: '$*' is not a text file. Usage: scripts/quickstart.sh [TEXT_FILE]" >&2
+if [[ $# -gt 1 || $TEXT == -* ]]; then
+    echo "usage: scripts/quickstart.sh [TEXT_FILE]" >&2
+    exit 2
+elif [[ $# -eq 1 && ! -f $TEXT ]]; then
+    echo "error: there is no file '$TEXT'." >&2
+    exit 1
+elif [[ $# -eq 1 && $(wc -c <"$TEXT") -lt 2000 ]]; then
+    echo "error: '$TEXT' is too short to train on. Give at least 2,000 bytes, in many lines." >&2
     exit 1
 fi
 use_environment
@@ -65,4 +71,6 @@ train
 
 step "Result (the whole log is in $OUT/train.log)"
 python "$ROOT/scripts/quickstart_summary.py" "$OUT/metrics.jsonl" "$OUT/data_text_document" 90,10,0
-python "$ROOT/examples/sample_gpt.py" "${MODEL[@]}" --prompt "The" | sed -n '/^sample:/,$p'
+step "A sample"
+python "$ROOT/tools/generate.py" --load "$OUT/checkpoints" --prompt "The" --max-new-tokens 80 \
+    --temperature 0.7

@@ -45,11 +45,10 @@ def read_newest_whole(
         problems.append(problem)
         _keep_as_evidence(folder, problem)
 
-    scope = "is no whole checkpoint in" if len(candidates) > 1 else "is nothing else to load in"
-    raise storage.DamagedCheckpointError(
-        "\n".join(problems) + f"\nThere {scope} {root}. Restore the files from a copy"
-        f"{', or choose another checkpoint' * (len(candidates) == 1)}."
-    )
+    remedy = "Restore it from a copy, or choose another checkpoint."
+    if step is None and folder != Path(root):  # the tracker chose, so all saves have been tried
+        remedy = f"There is no whole checkpoint in {root}. Restore one from a copy."
+    raise storage.DamagedCheckpointError("\n".join([*problems, remedy]))
 
 
 def _check_all_see_the_same(root: str, names: list[str | None]) -> None:
@@ -63,7 +62,9 @@ def _check_all_see_the_same(root: str, names: list[str | None]) -> None:
 def _warn(problems: list[str], used: Path | None) -> None:
     rule = "!" * 100
     lines = [f"WARNING: {problem}" for problem in problems]
-    print_rank_0("\n".join([rule, *lines, f"That is kept. {used} is loaded instead.", rule]))
+    print_rank_0(
+        "\n".join([rule, *lines, f"Loading {used} instead. Nothing has been deleted.", rule])
+    )
 
 
 def _keep_as_evidence(folder: Path | None, problem: str) -> None:

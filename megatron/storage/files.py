@@ -17,7 +17,7 @@ class DamagedCheckpointError(UsageError):
 def damaged(path: Path, problem: str) -> DamagedCheckpointError:
     return DamagedCheckpointError(
         f"The checkpoint is damaged: {path} {problem}.\n"
-        "Restore it from a copy, or name an earlier iteration in latest_checkpointed_iteration.txt."
+        "Restore it from a copy, or choose an earlier one with --ckpt-step."
     )
 
 

@@ -22,6 +22,8 @@ def lock_folder(root: str | Path) -> bool:
     Returns False if its file system has no locks. The lock is `lockf`'s: the system frees it when
     its owner dies, however that happens, and unlike `flock`'s no forked worker inherits it.
     """
+    if Path(root).is_file():
+        raise UsageError(f"{root} is a file.\nName a folder to save in.")
     key = os.getpid(), Path(root).resolve()
     if key not in _held or not (key[1] / _LOCK_FILE).exists():
         with writing(Path(root)):

@@ -40,7 +40,8 @@ def datasets_for_run(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     requests = args.data_requests = earlier or [wanted]
     # The test data has no position, and nor has validation data that was never asked for.
     requests[0] = [requests[0][0], requests[0][1] or wanted[1], wanted[2]]
-    print_rank_0("> samples requested: train {:,}, valid {:,}, test {:,}".format(*requests[0]))
+    counts = "train {:,}, valid {:,}, test {:,}".format(*requests[0])
+    print_rank_0(f"> samples {'first ' if earlier else ''}requested: {counts}")
     train, valid, test = _provide(provider, requests[0], args.seed)
     before = (getattr(args, "data_fingerprints", None) or {}).get("train")
     args.data_fingerprints = {"train": _fingerprint(train), "valid": _fingerprint(valid)}

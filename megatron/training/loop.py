@@ -7,6 +7,7 @@ from megatron import stopping
 from megatron.arguments import check_training_args
 from megatron.arguments.parser import ExtraArgsProvider
 from megatron.checkpointing.saving import claim_save_folder
+from megatron.console import print_rank_0
 from megatron.distributed.collectives import max_over_ranks
 from megatron.global_vars import (
     get_args,
@@ -60,6 +61,7 @@ def pretrain(
 
     iteration, saves = args.iteration, Saves(model, optimizer, lr_scheduler)
     saves.prepare()
+    _warn_if_idle(lr_scheduler)
     with stopping.listening():
         if args.do_train:
             iteration = train(
@@ -79,6 +81,20 @@ def pretrain(
             when, forward_step_func, test_data, model, iteration, True, kind="test"
         )
     finish()
+
+
+def _warn_if_idle(lr_scheduler: Any) -> None:
+    """A resumed run can be past the end of its training, or of its schedule."""
+    args = get_args()
+    if args.iteration >= args.train_iters:
+        print_rank_0(
+            f"note: the run is at {args.iteration} of {args.train_iters}: nothing to train."
+        )
+    elif lr_scheduler.num_steps >= lr_scheduler.decay_steps and lr_scheduler.get_lr() == 0:
+        print_rank_0(
+            "warning: the learning rate has decayed to 0, so the remaining steps change nothing. "
+            "Add --override-lr-scheduler, with a decay that ends later or a --min-lr."
+        )
 
 
 def _iterators(provider: DatasetProvider, chunks: int) -> Sequence[Any]:

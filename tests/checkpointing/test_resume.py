@@ -135,6 +135,13 @@ def test_optimizer_and_schedule_are_dropped_separately(
     assert manifest["metadata"]["optimizer"]["step"] == (6 if keeps_optimizer else 3)
 
 
+def test_a_run_past_the_end_of_its_schedule_or_length_is_told(tmp_path):
+    train(f"--num-layers 1 {in_folder(tmp_path)}")
+    flags = f"--num-layers 1 --load {tmp_path} --use-checkpoint-lr-scheduler"
+    assert "has decayed to 0" in train(f"{flags} --train-iters 5").output
+    assert "nothing to train" in train(f"{flags} --train-iters 3").output
+
+
 def test_finetuning_restarts_all_but_the_weights(halfway):
     run, fresh = train(f"{HALF} --load {halfway} --finetune --bf16"), unbroken(HALF)
     for name in ("iteration", "consumed_samples", "learning_rate"):
