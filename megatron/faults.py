@@ -40,7 +40,8 @@ def report_errors_briefly() -> None:
 def watch_other_ranks(store: dist.Store) -> None:
     """End this process when another reports a failure, even while it waits in a collective."""
     global _store
-    _store = store
+    # A connection of its own, since the main thread holds its one while it waits for a key.
+    _store = store = store.clone()  # type: ignore[attr-defined]
     finished = threading.Event()
 
     def watch() -> None:
@@ -94,7 +95,9 @@ def _report_if_first(store: dist.Store, error: BaseException) -> None:
     failures = _ask(lambda: store.add(_FAILURES, 1))
     if failures is not None and failures > 1:
         time.sleep(2 * _GRACE_SECONDS)  # the watch ends this process once the first has reported
-    if roll_call.is_communication_error(error):
+    if "connectFullMesh" in str(error):
+        _print(_describe_no_route(error))
+    elif roll_call.is_communication_error(error):
         _print(_describe_wait(error, None if failures is None else store))
     else:
         _print(_describe(error))
@@ -122,20 +125,28 @@ def _describe(error: BaseException) -> str:
     return f"rank {_launch().rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
 
 
+def _describe_no_route(error: BaseException) -> str:
+    return format_error(
+        RuntimeError(
+            f"rank {_launch().rank} could not connect to the others: {roll_call.gist(error)}.\n"
+            "If they are running, set GLOO_SOCKET_IFNAME on each host to the network interface "
+            "that leads to the rest, such as eth0."
+        )
+    )
+
+
 def _describe_wait(error: BaseException, store: dist.Store | None) -> str:
     launch = _launch()
     others = [rank for rank in range(launch.world_size) if rank != launch.rank]
     whom = store and _ask(lambda: roll_call.whom_they_wait_for(store, others))
-    whom = whom or f"rank 0's host, {launch.master_addr}, which is gone or cut off"
+    whom = whom or f"rank 0 on {launch.master_addr}, which {roll_call.SILENT}"
     timed_out = "timed out" in str(error).lower() or "timeout" in str(error).lower()
     how = "longer than --distributed-timeout-minutes" if timed_out else "in vain"
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if f"{os.sep}torch{os.sep}" not in frame.filename]
-    place = f"It waited in {own[-1].name}() at {own[-1].filename}:{own[-1].lineno}. " if own else ""
+    place = roll_call.innermost_place(traceback.extract_tb(error.__traceback__))
     return format_error(
         RuntimeError(
             f"rank {launch.rank} waited {how} for {whom}.\n"
-            f"{place}PyTorch says: {str(error).splitlines()[0]}\n"
+            f"Rank {launch.rank} was in {place}: {roll_call.gist(error)}.\n"
             "Once that is put right, start the job again to resume from its last checkpoint."
         )
     )
@@ -149,7 +160,7 @@ def _exit() -> NoReturn:
     """Leave without the interpreter's clean-up, which may wait for ranks that never answer."""
     with suppress(OSError):
         sys.stdout.flush()
-    hosts_store = _launch().rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if _store is not None and hosts_store:
-        time.sleep(3 * _POLL_SECONDS)  # until the others have seen the report
+    if _store is not None:
+        # Until the others have seen the report: the store ends with rank 0, or with its launcher.
+        time.sleep(3 * _POLL_SECONDS)
     os._exit(1)

@@ -10,11 +10,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import Any
 
 from megatron.console import print_rank_0
+from megatron.launch import current_launch
 
 
 class Request(IntEnum):
@@ -45,11 +46,15 @@ def requested() -> Request:
 def _on_signal(number: int, frame: object) -> None:
     if number == signal.SIGINT and number in _received:
         raise KeyboardInterrupt
-    if not _received and os.environ.get("LOCAL_RANK", "0") == "0":
-        again = " Press Ctrl-C again to quit at once." if number == signal.SIGINT else ""
-        # Not `print`, which the signal may have interrupted.
-        os.write(2, f"{signal.Signals(number).name}: stopping after this step.{again}\n".encode())
+    is_first = not _received
     _received.add(number)
+    if is_first and current_launch().local_rank == 0:
+        # torchrun turns a second Ctrl-C into SIGTERM, and waits on.
+        can_hurry = number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ
+        again = " Press Ctrl-C again to quit at once." * can_hurry
+        line = f"{signal.Signals(number).name}: stopping after this step.{again}\n"
+        with suppress(OSError):  # the signal may have ended whatever reads this
+            os.write(2, line.encode())  # not `print`, which the signal may have interrupted
 
 
 def listen() -> dict[signal.Signals, Any]:
@@ -85,6 +90,9 @@ class AutoResume:
         if job is None:
             print_rank_0("note: this is no Slurm job, so start it again yourself to resume.")
             return
+        if "SLURM_ARRAY_JOB_ID" in os.environ:
+            # One task of an array has the id that also stands for all of them.
+            job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         sys.stdout.flush()  # requeueing ends this job
         try:
             subprocess.run(["scontrol", "requeue", job], check=True, timeout=120)

@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from megatron import faults
 from megatron.distributed.roll_call import name_ranks
 from megatron.errors import UsageError
 from megatron.launch import Launch
@@ -17,21 +18,22 @@ from megatron.launch import Launch
 _SHORTEST_START_UP = timedelta(minutes=1)
 
 
-def connect(launch: Launch, backend: str, timeout: timedelta) -> dist.Store:
-    """Make the default process group, and return the store through which the ranks met."""
+def connect(launch: Launch, backend: str, timeout: timedelta) -> None:
+    """Make the default process group, and watch for other ranks' failures from then on."""
     if launch.local_world_size == launch.world_size:
         # gloo listens on the address of the host's name, which on laptops often leads nowhere.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    atexit.register(_disconnect)
     store: dist.Store
     if launch.world_size == 1:
         store = dist.HashStore()  # no port, so any number of such jobs can share a host
     else:
         store = _meet(launch, max(timeout, _SHORTEST_START_UP))
+        # Already, or a rank would wait several timeouts for one that has failed to connect to it.
+        faults.watch_other_ranks(store)
     dist.init_process_group(
         backend, store=store, rank=launch.rank, world_size=launch.world_size, timeout=timeout
     )
-    atexit.register(_disconnect)
-    return store
 
 
 def _meet(launch: Launch, timeout: timedelta) -> dist.Store:

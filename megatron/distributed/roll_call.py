@@ -4,12 +4,16 @@ A background thread of each rank answers through the rendezvous store. A rank th
 in Python says where. One that is dead, frozen or cut off says nothing, which is an answer too.
 """
 
+import re
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import torch.distributed as dist
+
+SILENT = "does not answer: it is dead, frozen or cut off"
 
 _ANSWER_SECONDS = 3.0
 _WAITING = "waiting"
@@ -20,6 +24,7 @@ _WAITING_PLACES = (
     _PACKAGE / "pipeline" / "transport.py",
     _PACKAGE / "faults.py",
 )
+_TORCH, _STANDARD_LIBRARY = Path(dist.__file__).parents[1], Path(threading.__file__).parent
 
 
 def is_communication_error(error: BaseException) -> bool:
@@ -28,13 +33,32 @@ def is_communication_error(error: BaseException) -> bool:
     return from_gloo or isinstance(error, dist.DistNetworkError | dist.DistStoreError)
 
 
+def gist(error: BaseException) -> str:
+    """The first sentence of one of PyTorch's errors, without the C++ source line before it."""
+    line = re.sub(r"^.*\[\S+\.(?:cc|cpp|h):\d+\] ", "", str(error).partition("\n")[0])
+    return line.partition(". ")[0].rstrip(".")
+
+
+def innermost_place(stack: traceback.StackSummary) -> str:
+    """The innermost frame of the job's own code: a queue's `get` would not say what is stuck."""
+    own = [frame for frame in stack if not _is_library(Path(frame.filename))] or stack
+    return f"{own[-1].name}() at {own[-1].filename}:{own[-1].lineno}" if own else "an unknown place"
+
+
+def _is_library(file: Path) -> bool:
+    is_installed = "site-packages" in file.parts  # which may lie within the standard library
+    return file.is_relative_to(_TORCH) or (
+        file.is_relative_to(_STANDARD_LIBRARY) and not is_installed
+    )
+
+
 def answer(store: dist.Store, rank: int, has_failed: bool) -> None:
     """Say where this rank's main thread is."""
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
-    file = Path(frame.f_code.co_filename)
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    file = Path(stack[-1].filename)
     waits = has_failed or any(file.is_relative_to(place) for place in _WAITING_PLACES)
-    where = f"is in {frame.f_code.co_name}() at {file}:{frame.f_lineno}"
-    store.set(f"megatron/whereabouts/{rank}", _WAITING if waits else where)
+    where = _WAITING if waits else f"is in {innermost_place(stack)}"
+    store.set(f"megatron/whereabouts/{rank}", where)
 
 
 def whom_they_wait_for(store: dist.Store, others: list[int]) -> str:
@@ -45,8 +69,7 @@ def whom_they_wait_for(store: dist.Store, others: list[int]) -> str:
         time.sleep(0.1)
     ranks_by_answer: dict[str, list[int]] = {}
     for rank, key in keys.items():
-        silent = "does not answer: it is dead, frozen or cut off"
-        where = store.get(key).decode() if store.check([key]) else silent
+        where = store.get(key).decode() if store.check([key]) else SILENT
         ranks_by_answer.setdefault(where, []).append(rank)
     ranks_by_answer.pop(_WAITING, None)
     if not ranks_by_answer:
