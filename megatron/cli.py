@@ -14,6 +14,7 @@ COMMANDS = {
     "inspect-checkpoint": ("megatron.tools.inspect_checkpoint", "describe and verify a checkpoint"),
     "evaluate": ("megatron.tools.evaluate", "measure a model's loss on a text"),
     "generate": ("megatron.tools.generate", "continue prompts with a model"),
+    "generate-samples-gpt": ("megatron.tools.generate_samples_gpt", "the same, with v2.5's flags"),
 }
 
 

@@ -26,6 +26,8 @@ def attention(
 
     With fewer key and value heads, each serves that many neighbouring query heads.
     """
+    if query.shape[2] == 1 and not (dropout or mask.causal) and torch.is_inference_mode_enabled():
+        return _one_query(query, key, value, mask)
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = (
             x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value)
@@ -44,6 +46,21 @@ def attention(
         return F.scaled_dot_product_attention(
             query, key, value, bias, dropout, is_causal=mask.causal and bias is None
         )
+
+
+def _one_query(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+    """A step of generation, which reads the cached keys and values where they lie, and once.
+
+    The heads of a group stand in as that many queries of their one key head.
+    """
+    if mask.blind is not None:
+        query = query.masked_fill(mask.blind, 0)
+    by_group = query.shape[0], key.shape[1], -1, query.shape[3]
+    bias = mask.bias(query.dtype)
+    if bias is not None and bias.shape[1] > 1:
+        bias = bias.reshape(len(bias), key.shape[1], -1, key.shape[2])
+    output = F.scaled_dot_product_attention(query.reshape(by_group), key, value, bias)
+    return output.reshape(query.shape)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.kernels.matmul import add_matmul_, matmul
+from megatron.kernels.matmul import add_matmul_, inference_linear, matmul
 
 
 def buffered_gradient(weight: Tensor) -> Tensor | None:
@@ -49,8 +49,10 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, over the last axis of `x`."""
-    output = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
-    return output.view(*x.shape[:-1], len(weight))
+    # Not under a mere `no_grad`: a pass that is recomputed later must round in the same way.
+    product = inference_linear if torch.is_inference_mode_enabled() else _Linear.apply
+    output = product(x.reshape(-1, x.shape[-1]), weight, bias)
+    return output.view(*x.shape[:-1], weight.shape[0])
 
 
 class _Embedding(torch.autograd.Function):

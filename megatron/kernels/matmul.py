@@ -1,6 +1,7 @@
 """Matrix products, by the fastest route that this CPU has. Nothing here records gradients."""
 
 from functools import cache
+from math import gcd
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ _ONEDNN_MIN_WORK = 2**24
 _TEMPORARY_ELEMENTS = 2**22
 # A 16-bit product made in fp32 is widened this many elements at a time: it may be the logits.
 _WIDENED_ELEMENTS = 2**24
+# Up to this many rows, reading the weight is much of a product's time, if the weight is large.
+_FEW_ROWS, _LARGE_WEIGHT = 64, 2**17
 
 
 @cache
@@ -54,6 +57,25 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if _use_onednn(a, b):
         return _onednn(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias`, with routes of its own for the few rows of a step of generation."""
+    rows, features = x.shape[0], weight.shape[0]
+    is_thin = 0 < rows <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT and weight.is_contiguous()
+    is_fp32 = x.dtype == weight.dtype == torch.float32
+    if not (is_thin and is_fp32 and x.is_cpu and _onednn_beats_blas()):
+        return matmul(x, weight.t(), bias)
+    if rows == 1:
+        # MKL's batched product streams a weight up to twice as fast as its plain one, or oneDNN.
+        blocks = weight.view(gcd(features, 64), -1, weight.shape[1])
+        product = torch.bmm(blocks, x.t().expand(blocks.shape[0], -1, -1)).view(1, features)
+    elif rows < 8:
+        return _onednn(x, weight.t(), bias)
+    else:
+        # oneDNN repacks its second operand, which had better be the small one.
+        product = _onednn(weight, x.t(), None).t().contiguous()
+    return product if bias is None else product.add_(bias)
 
 
 def _widened(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:

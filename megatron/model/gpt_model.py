@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from megatron.kernels import Regularizers
+from megatron.model.cache import Past
 from megatron.model.config import TransformerConfig
 from megatron.model.enums import AttnMaskType
 from megatron.model.language_model import get_language_model, parallel_lm_logits
 from megatron.model.module import word_embedding
 from megatron.model.state_dicts import NestedStateModule
-from megatron.model.transformer import KeyValue
 from megatron.model.utils import init_method_normal
 from megatron.mpu.cross_entropy import vocab_parallel_output_loss
 from megatron.mpu.initialization import initialize_weights
@@ -67,15 +67,16 @@ class GPTModel(NestedStateModule):
         attention_mask: Tensor | None,
         labels: Tensor | None = None,
         tokentype_ids: Tensor | None = None,
-        layer_past: Sequence[KeyValue] | None = None,
+        layer_past: Sequence[Past] | None = None,
         get_key_value: bool = False,
         forward_method_parallel_output: bool | None = None,
+        last_position_only: bool = False,
     ) -> Any:
         """On the last stage, each token's loss `[b, s]`, or without labels the logits.
 
         Earlier stages return `[s, b, h]`. `get_key_value` makes that `[output, presents]`; hand
-        `presents` back as `layer_past` to go on from there. A mask of None is causal. As in v2.5,
-        GPT makes no use of `tokentype_ids`.
+        `presents` back as `layer_past` to go on from there, or give a `LayerCache` for each layer.
+        A mask of None is causal. As in v2.5, GPT makes no use of `tokentype_ids`.
         """
         output = self.language_model(
             input_ids,
@@ -91,6 +92,8 @@ class GPTModel(NestedStateModule):
         if labels is not None:
             regularizers = self.regularizers if self.training else Regularizers()
             return vocab_parallel_output_loss(hidden, weight, labels, self.vocab_size, regularizers)
+        if last_position_only:
+            hidden = hidden[:, -1:]
         parallel = forward_method_parallel_output
         parallel = self.parallel_output if parallel is None else parallel
         logits = parallel_lm_logits(hidden, weight, parallel, vocab_size=self.vocab_size)

@@ -10,13 +10,14 @@ from megatron import device, mpu
 from megatron.errors import UsageError
 from megatron.kernels import AttentionMask
 from megatron.kernels.masks import causal_mask
+from megatron.model.cache import Past, past_length
 from megatron.model.config import TransformerConfig
 from megatron.model.enums import AttnMaskType
 from megatron.model.layers import Dropout, LookupTable
 from megatron.model.module import word_embedding
 from megatron.model.rotary import Rotation
 from megatron.model.state_dicts import NestedStateModule
-from megatron.model.transformer import KeyValue, ParallelTransformer, Positions, Projections
+from megatron.model.transformer import ParallelTransformer, Positions, Projections
 from megatron.model.utils import get_linear_layer, init_method_normal, scaled_init_method_normal
 from megatron.mpu.cross_entropy import vocab_parallel_logits
 from megatron.mpu.initialization import InitMethod, initialize_weights
@@ -114,7 +115,7 @@ class TransformerLanguageModel(NestedStateModule):
         enc_attn_mask: Tensor | None,
         *,
         tokentype_ids: Tensor | None = None,
-        layer_past: Sequence[KeyValue] | None = None,
+        layer_past: Sequence[Past] | None = None,
         get_key_value: bool = False,
         pooling_sequence_index: int = 0,
     ) -> Any:
@@ -125,7 +126,7 @@ class TransformerLanguageModel(NestedStateModule):
             assert self.input_tensor is not None, "call set_input_tensor() on this stage first"
             x = self.input_tensor
 
-        mask = self._mask(enc_attn_mask, x, past=len(layer_past[0][0]) if layer_past else 0)
+        mask = self._mask(enc_attn_mask, x, past=past_length(layer_past[0]) if layer_past else 0)
         rotates = self.config.position_embedding_type == "rope"
         positions = Positions(mask, Rotation.of(enc_position_ids, self.config) if rotates else None)
         if layer_past is None and not get_key_value:
@@ -140,6 +141,8 @@ class TransformerLanguageModel(NestedStateModule):
     def _mask(self, given: Tensor | None, x: Tensor, past: int) -> AttentionMask:
         causal = self.mask_type is AttnMaskType.causal
         if given is None and causal and past:
+            if len(x) == 1:
+                return AttentionMask()  # the newest position sees all that there are
             given = causal_mask(past + len(x), x.device)
         return AttentionMask(causal) if given is None else AttentionMask.of(given, len(x), past)
 

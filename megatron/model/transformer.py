@@ -14,15 +14,13 @@ from torch import Tensor, nn
 from megatron import kernels, mpu
 from megatron.kernels import AttentionMask
 from megatron.model.activations import ACTIVATIONS
+from megatron.model.cache import KeyValue, Past, extended
 from megatron.model.config import TransformerConfig
 from megatron.model.layers import NORMS, Dropout
 from megatron.model.rotary import Rotation
 from megatron.mpu import groups
 from megatron.mpu.initialization import InitMethod
 from megatron.pipeline.partition import stage_layers
-
-KeyValue = tuple[Tensor, Tensor]
-"""One layer's keys and values, each `[positions so far, b, key and value heads, d]`."""
 
 
 @dataclass(frozen=True)
@@ -94,12 +92,11 @@ class ParallelAttention(nn.Module):
         self.dense = make.to_residual(heads * width)
 
     def forward(
-        self, x: Tensor, positions: Positions, past: KeyValue | None = None
+        self, x: Tensor, positions: Positions, past: Past | None = None
     ) -> tuple[Tensor, KeyValue]:
         query, key, value = self._project(x, positions.rotation)
         if past is not None:
-            # A 16-bit last stage has handed its cache out in fp32.
-            key, value = torch.cat([past[0].to(key), key]), torch.cat([past[1].to(value), value])
+            key, value = extended(past, key, value)
         q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))  # [b, n, s, d]
         context = kernels.attention(q, k, v, positions.mask, *self.attention_dropout.draw())
         output, _ = self.dense(context.permute(2, 0, 1, 3).flatten(2))
@@ -146,7 +143,7 @@ class ParallelTransformerLayer(nn.Module):
         self.mlp_output_dropout = Dropout(config.hidden_dropout, f"{number}.mlp")
 
     def forward(
-        self, x: Tensor, positions: Positions, past: KeyValue | None = None
+        self, x: Tensor, positions: Positions, past: Past | None = None
     ) -> tuple[Tensor, KeyValue]:
         normed = self.input_layernorm(x)
         attended, present = self.self_attention(normed, positions, past)
@@ -191,7 +188,7 @@ class ParallelTransformer(nn.Module):
         return self.final_layernorm(x)
 
     def forward_with_cache(
-        self, x: Tensor, positions: Positions, pasts: Sequence[KeyValue] | None
+        self, x: Tensor, positions: Positions, pasts: Sequence[Past] | None
     ) -> tuple[Tensor, list[KeyValue]]:
         """Attend to `pasts` as well, and return them with the new positions added."""
         presents = []

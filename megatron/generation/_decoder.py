@@ -1,0 +1,109 @@
+"""A batch of growing sequences, and its way through the stages of one replica of the model."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron import device, mpu
+from megatron.model.cache import LayerCache
+from megatron.model.module import ModuleWrapper
+from megatron.model.transformer import ParallelTransformerLayer
+from megatron.mpu.groups import select_chunk
+from megatron.pipeline.transport import PendingExchange
+
+
+class Decoder:
+    """Sequences are padded on the left, so that all of them grow in the same column."""
+
+    def __init__(
+        self, chunks: Sequence[nn.Module], prompts: Sequence[Sequence[int]], steps: int, cache: bool
+    ) -> None:
+        where, width = device.current(), max(map(len, prompts))
+        self._chunks = chunks
+        self._padding = [width - len(prompt) for prompt in prompts]
+        rows = [[0] * (width - len(prompt)) + [*prompt] + [0] * steps for prompt in prompts]
+        self._tokens = torch.tensor(rows, device=where)
+        first_columns = torch.tensor(self._padding, device=where)[:, None]
+        self._positions = torch.arange(width + steps, device=where) - first_columns
+        self._width, self._cached = width, 0
+        self._uses_cache = cache
+        self._caches = [
+            [LayerCache(width + steps) for _ in range(_count_layers(chunk))] if cache else []
+            for chunk in chunks
+        ]
+        self._options = [_options(chunk) for chunk in chunks]
+
+    def next_logits(self) -> Tensor | None:
+        """`[b, padded vocabulary]` on the last stage, and None on the others."""
+        new = slice(self._cached, self._width)
+        inputs = self._tokens[:, new], self._positions[:, new].clamp(min=0), self._mask()
+        if self._uses_cache:
+            self._cached = self._width
+        logits, chunk_before = None, mpu.get_virtual_pipeline_model_parallel_rank()
+        for index, chunk in enumerate(self._chunks):
+            select_chunk(index)
+            if not mpu.is_pipeline_first_stage():
+                source = mpu.get_pipeline_model_parallel_prev_rank()
+                hidden = PendingExchange([], [source], scatter=False).take(0)
+                chunk.set_input_tensor(hidden)  # type: ignore[operator]
+            output = chunk(*inputs, layer_past=self._caches[index] or None, **self._options[index])
+            if mpu.is_pipeline_last_stage():
+                logits = output[:, -1]
+            else:
+                target = mpu.get_pipeline_model_parallel_next_rank()
+                PendingExchange([(target, output)], [], scatter=False).wait()
+        mpu.set_virtual_pipeline_model_parallel_rank(chunk_before)
+        return logits
+
+    def append(self, tokens: Tensor) -> None:
+        self._tokens[:, self._width] = tokens
+        self._width += 1
+
+    def keep(self, rows: list[int]) -> None:
+        """Drop all other sequences."""
+        self._tokens, self._positions = self._tokens[rows], self._positions[rows]
+        self._padding = [self._padding[row] for row in rows]
+        for caches in self._caches:
+            for cache in caches:
+                cache.keep(rows)
+
+    def _mask(self) -> Tensor | None:
+        """`[b, 1, new, all]`, True for padding and for later keys. None is causal, and faster."""
+        if not any(self._padding):
+            return None
+        positions = self._positions[:, None, : self._width]
+        keys, queries = positions[:, :, None, :], positions[:, :, self._cached :, None]
+        return (keys < 0) | (keys > queries)
+
+
+@contextmanager
+def evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
+    """Turn dropout off for a while, so that training can go on afterwards."""
+    training = [module for chunk in chunks for module in chunk.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _count_layers(chunk: nn.Module) -> int:
+    count = sum(isinstance(module, ParallelTransformerLayer) for module in chunk.modules())
+    assert count, "a cache needs a model that is built on get_language_model(); use --recompute"
+    return count
+
+
+def _options(chunk: nn.Module) -> dict[str, Any]:
+    """A user's own model may take only the keywords that v2.5's did."""
+    while isinstance(chunk, ModuleWrapper):
+        chunk = chunk.module
+    options = {"forward_method_parallel_output": False}
+    if "last_position_only" in inspect.signature(chunk.forward).parameters:
+        options["last_position_only"] = True
+    return options

@@ -1,0 +1,152 @@
+"""Continue prompts with the GPT model of a checkpoint, on any layout."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from itertools import tee
+
+from torch import nn
+
+from megatron.arguments.inference import read_inference_flags
+from megatron.errors import UsageError
+from megatron.faults import report_errors_briefly
+from megatron.generation import (
+    Completion,
+    Limits,
+    Prompt,
+    Sampling,
+    generate_in_batches,
+    generate_steps,
+    number_repeats,
+)
+from megatron.generation._text import (
+    continuation,
+    encode,
+    from_first_rank,
+    limits_of,
+    print_as_it_grows,
+    read_lines,
+    show,
+    typed_prompts,
+    warn_if_cut_short,
+)
+from megatron.global_vars import get_args, get_tokenizer
+from megatron.inference import load_model
+from megatron.launch import current_launch
+from megatron.model import TransformerConfig
+
+_Numbered = list[tuple[int, str]]
+"""Prompts, each with the number of its line."""
+
+
+def add_flags(parser: ArgumentParser) -> ArgumentParser:
+    parser.description = __doc__
+    parser.set_defaults(micro_batch_size=8)
+    group = parser.add_argument_group("generation")
+    source = group.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="An empty one starts a new document.")
+    source.add_argument(
+        "--prompt-file", metavar="FILE", help="One prompt a line, --micro-batch-size at a time."
+    )
+    source.add_argument(
+        "--interactive", action="store_true", help="Answer each line of standard input."
+    )
+    add = group.add_argument
+    add("--max-new-tokens", type=int, default=128, metavar="N", help="Default: %(default)s.")
+    add("--greedy", action="store_true", help="Do not sample: pick the best token.")
+    add("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy. Default: 1.")
+    add("--top-k", type=int, default=0, metavar="N", help="Sample from the N best tokens.")
+    add("--top-p", type=float, default=0.0, metavar="X", help="And from the best X of the mass.")
+    add("--jsonl", action="store_true", help="Print a line of JSON for each prompt, not text.")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    report_errors_briefly()
+    argv = sys.argv[1:] if argv is None else argv
+    # What can be checked without the model comes first, since loading that may take minutes.
+    flags = read_inference_flags(argv, add_flags, ())
+    sampling = _sampling(flags)
+    lines = _read(flags.prompt_file) if flags.prompt_file is not None else []
+    chunks = load_model(add_flags, argv)
+    rows, positions = TransformerConfig.from_args().vocab_size, get_args().max_position_embeddings
+    limits = limits_of(get_tokenizer(), rows, flags.max_new_tokens, positions)
+    try:
+        if flags.prompt_file is not None:
+            _answer_file(chunks, lines, limits, sampling)
+        else:
+            _answer_one_by_one(chunks, limits, sampling)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except BrokenPipeError:  # as with `| head`; the interpreter's last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
+
+
+def _sampling(flags: Namespace) -> Sampling:
+    if flags.max_new_tokens < 1:
+        raise UsageError(f"--max-new-tokens is {flags.max_new_tokens}.\nIt must be 1 or more.")
+    return Sampling.from_flags(flags, flags.seed)
+
+
+def _read(path: str) -> _Numbered:
+    """Only the first rank reads, so a pipe works, and the other hosts need no copy."""
+    lines = read_lines("--prompt-file", path) if current_launch().rank == 0 else []
+    return [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+
+
+def _answer_one_by_one(chunks: list[nn.Module], limits: Limits, sampling: Sampling) -> None:
+    args, tokenizer = get_args(), get_tokenizer()
+    if args.interactive:
+        asked = typed_prompts(tokenizer, limits.max_length)
+    else:
+        asked = iter([(args.prompt, encode(tokenizer, args.prompt, limits.max_length))])
+    texts, ids = tee(asked)
+    for (text, _), prompt in zip(texts, number_repeats(t for _, t in ids), strict=True):
+        steps = generate_steps(chunks, [prompt], limits, sampling)
+        if args.jsonl:
+            *_, (completion,) = steps
+            _show_record(text, prompt, completion)
+        else:
+            show(text)
+            completion = print_as_it_grows(tokenizer, prompt.tokens, steps)
+        warn_if_cut_short(completion, limits.max_length)
+
+
+def _answer_file(
+    chunks: list[nn.Module], own_lines: _Numbered, limits: Limits, sampling: Sampling
+) -> None:
+    args, tokenizer = get_args(), get_tokenizer()
+    lines = from_first_rank(lambda: own_lines)
+    token_lists = []
+    for number, text in lines:
+        try:
+            token_lists.append(encode(tokenizer, text, limits.max_length))
+        except UsageError as error:
+            raise UsageError(f"--prompt-file {args.prompt_file}, line {number}: {error}") from None
+    prompts = list(number_repeats(token_lists))
+    completions = generate_in_batches(chunks, prompts, args.micro_batch_size, limits, sampling)
+    for (number, text), prompt, completion in zip(lines, prompts, completions, strict=True):
+        if args.jsonl:
+            _show_record(text, prompt, completion, line=number)
+        else:
+            show(f"{text}{continuation(tokenizer, prompt.tokens, completion.tokens)}\n")
+        warn_if_cut_short(completion, limits.max_length, f"line {number}: ")
+
+
+def _show_record(text: str, prompt: Prompt, completion: Completion, **place: int) -> None:
+    assert completion.finish is not None
+    record = {
+        **place,
+        "prompt": text,
+        "completion": continuation(get_tokenizer(), prompt.tokens, completion.tokens),
+        "tokens": completion.tokens,
+        "finish": completion.finish.value,
+    }
+    show(json.dumps(record) + "\n")
+
+
+if __name__ == "__main__":
+    main()
