@@ -97,7 +97,7 @@ def _tokenizer(
     if not inputs or ("tokenizer_type" in explicit and not _same_kind(args.tokenizer_type, kind)):
         return {}
     wanted = {name: file for name, file in inputs.items() if name not in explicit}
-    values = {name: getattr(saved, name, None) for name in wanted}
+    values: dict[str, Any] = {name: getattr(saved, name, None) for name in wanted}
     paths = {name: file for name, file in wanted.items() if file is not None}
     if paths and any(name.startswith(f"{TOKENIZER_FOLDER}/") for name in checkpoint.read_files()):
         values |= {name: str(checkpoint.folder / TOKENIZER_FOLDER / paths[name]) for name in paths}

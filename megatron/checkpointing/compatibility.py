@@ -41,7 +41,9 @@ def check_checkpoint_args(checkpoint_args: Namespace) -> None:
     differences = [text for name, text in changes.items() if name in fixed]
     ours, theirs = _tokenizer_kind(args), _tokenizer_kind(checkpoint_args)
     if ours and theirs and ours != theirs:
-        differences.append(f"--tokenizer-type is {ours} but the checkpoint has {theirs}")
+        changes["tokenizer_type"] = f"--tokenizer-type is {ours} but the checkpoint has {theirs}"
+        if "HuggingFaceTokenizer" not in (ours, theirs):  # which may equal one of any other type
+            differences.append(changes["tokenizer_type"])
     if differences:
         raise UsageError(
             f"the checkpoint is of another model: {'; '.join(differences)}.\n"

@@ -7,6 +7,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from megatron.console import is_last_rank, print_rank_last
 from megatron.corpus._command import positive_int
 from megatron.errors import UsageError
@@ -106,6 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     print_rank_last(_report(record))
     if (metrics := get_metrics_file()) is not None:
         metrics.write("test", record, {})
+    dist.barrier()  # the first rank may host the store, which the others still watch
 
 
 if __name__ == "__main__":

@@ -31,7 +31,9 @@ DATA = Group(
             type=str,
             metavar="A,B,C",
         ),
-        integer("--seq-length", None, "Tokens per training sequence. Required."),
+        integer(
+            "--seq-length", None, "Tokens per sequence. Required, unless a checkpoint gives it."
+        ),
         integer("--encoder-seq-length", None, "May be given in place of --seq-length."),
         choice(
             "--data-impl",

@@ -1,0 +1,117 @@
+import shlex
+import shutil
+
+import pytest
+import torch
+
+from megatron import storage
+from megatron.arguments.from_checkpoint import EMBEDDING
+from megatron.errors import UsageError
+from tests.storage.helpers import save_legacy, whole
+from tests.support.jobs import TINY, Layout, train
+from tests.support.paths import REFERENCE
+
+SAVED = {
+    "num_layers": 2,
+    "hidden_size": 8,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 32,
+    "seq_length": 16,
+    "hidden_dropout": 0.0,
+    "lr": 0.5,
+    "tokenizer_type": "GPT2BPETokenizer",
+    "vocab_file": "gone/vocab.json",
+    "merge_file": "gone/merges.txt",
+}
+FILES = {"tokenizer/vocab.json": b"{}", "tokenizer/merges.txt": b""}
+
+
+def save(root, iteration=1, rows=10, files=FILES, **changes):
+    folder = storage.iteration_folder(root, iteration)
+    folder.mkdir()
+    record = storage.write_shard(folder, "a/b.safetensors", whole({EMBEDDING: torch.ones(rows, 8)}))
+    storage.write_manifest(folder, [record], {"args": SAVED | changes, "tokenizer_size": 10}, files)
+    storage.write_tracker(root, iteration)
+    return folder
+
+
+@pytest.fixture
+def base(tmp_path):
+    return f"--use-checkpoint-args --load {tmp_path} --micro-batch-size 1"
+
+
+def test_the_model_and_tokenizer_are_taken_and_the_run_is_not(parse, base, tmp_path, capsys):
+    folder = save(tmp_path, swiglu=True, add_bias_linear=False)
+    args = parse(base=base, defaults={"tokenizer_type": "BertWordPieceCase"})
+    assert (args.num_layers, args.swiglu, args.add_bias_linear) == (2, True, False)
+    assert (args.seq_length, args.hidden_dropout, args.lr) == (16, 0, None)
+    assert args.tokenizer_type == "GPT2BPETokenizer"
+    assert args.merge_file == str(folder / "tokenizer/merges.txt")
+    assert capsys.readouterr().out == ""
+
+
+def test_given_flags_win_even_at_their_defaults(parse, base, tmp_path):
+    save(tmp_path, layernorm_epsilon=0.1)
+    args = parse("--norm-epsilon=1e-5 --encoder-seq-length 8 --vocab-file mine", base=base)
+    assert (args.layernorm_epsilon, args.seq_length, args.vocab_file) == (1e-5, 8, "mine")
+    args = parse("--tokenizer-type NullTokenizer --vocab-size 10", base=base)
+    assert (args.tokenizer_type, args.vocab_file) == ("NullTokenizer", None)
+
+
+def test_the_checkpoint_is_chosen_as_in_loading(parse, base, tmp_path, capsys):
+    first = save(tmp_path, 1, seq_length=1)
+    second, third = save(tmp_path, 2, seq_length=2), save(tmp_path, 3, seq_length=3)
+    assert parse(base=base).seq_length == 3
+    assert parse("--ckpt-step 1", base=base).seq_length == 1
+    (third / "manifest.json").write_text("{")
+    (second / "tokenizer/vocab.json").write_text("[]")
+    assert parse(base=base).seq_length == 1
+    assert f"taken from {first}" in capsys.readouterr().out
+    assert parse("--vocab-file a --merge-file b", base=base).seq_length == 2
+    with pytest.raises(storage.DamagedCheckpointError, match=r"vocab\.json"):
+        parse("--ckpt-step 2", base=base)
+
+
+@pytest.mark.parametrize(
+    ("saved", "masked"), [({}, True), ({"rows": 16}, False), ({"mask_padded_vocab": False}, False)]
+)
+def test_trained_padding_rows_stay_trained(parse, base, tmp_path, saved, masked):
+    save(tmp_path, **saved)
+    assert parse(base=base).mask_padded_vocab is masked
+
+
+def test_nothing_to_load(parse, refusal, base):
+    assert "holds no checkpoint" in refusal(base=base)
+    assert "needs --load" in refusal("--use-checkpoint-args")
+    assert parse(base).num_layers == 12  # the first start of a job that will resume
+
+
+def test_v25_files_must_still_be_there_or_be_given(parse, refusal, base, tmp_path, monkeypatch):
+    save_legacy(tmp_path, {"00": {"model": {"w": torch.ones(1)}}}, SAVED)
+    assert "Add --vocab-file and --merge-file" in refusal(base=base)
+    args = parse("--vocab-file a --merge-file b", base=base)
+    assert (args.hidden_size, args.swiglu, args.mask_padded_vocab) == (8, False, True)
+    shutil.copytree(REFERENCE / "tokenizer", tmp_path / "gone")
+    monkeypatch.chdir(tmp_path)
+    assert parse(base=base).vocab_file == "gone/vocab.json"
+
+
+@pytest.mark.slow
+def test_a_moved_run_goes_on_with_no_model_flags(tmp_path):
+    data = shlex.quote(str(REFERENCE / "data/gpt_text_document"))
+    tokenizer = shutil.copytree(REFERENCE / "tokenizer", tmp_path / "tokenizer")
+    flags = f"""--num-layers 2 --swiglu --position-embedding-type rope --no-mask-padded-vocab
+        --vocab-file {tokenizer}/vocab.json --merge-file {tokenizer}/merges.txt
+        --save {tmp_path}/first --save-interval 2"""
+    whole_run = train(flags, base=TINY)
+    shutil.rmtree(tokenizer)
+    moved = (tmp_path / "first").rename(tmp_path / "moved")
+
+    run = f"""--use-checkpoint-args --load {moved} --ckpt-step 2 --data-path {data} --split 8,1,1
+        --micro-batch-size 2 --global-batch-size 16 --train-iters 4 --lr 0.01 --eval-iters 1"""
+    resumed = train(f"--save {tmp_path}/second --save-interval 2", Layout(tensor=2), base=run)
+    assert resumed.losses == pytest.approx(whole_run.losses[2:], abs=1e-5)
+    carried = storage.open_checkpoint(tmp_path / "second").read_files()
+    assert carried == {name: (REFERENCE / name).read_bytes() for name in FILES}
+    with pytest.raises(UsageError, match="--num-layers is 4 but the checkpoint has 2"):
+        train("--num-layers 4", base=run)
