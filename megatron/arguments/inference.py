@@ -1,6 +1,6 @@
 """The command line of a tool that runs a trained model."""
 
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -27,7 +27,7 @@ _USEFUL = {
     "seed",
     "seq_length",
     "use_checkpoint_args",
-}
+} - {"lazy_mpu_init"}
 
 
 def read_inference_flags(
@@ -35,7 +35,15 @@ def read_inference_flags(
 ) -> Namespace:
     """The values as parsed. Flags that only training reads are refused, and not in `--help`."""
     unusable = {flag.name for flag in FLAGS if flag.dest not in _USEFUL} - set(also_accepts)
-    return read_command_line(argv, provider, False, training_only=unusable)[0]
+
+    def add_flags(parser: ArgumentParser) -> ArgumentParser:
+        parser.epilog = (
+            "The model and its tokenizer come from the checkpoint in --load, so none of their "
+            "flags is required here. --micro-batch-size is 1 unless it is given."
+        )
+        return provider(parser) if provider else parser
+
+    return read_command_line(argv, add_flags, False, training_only=unusable)[0]
 
 
 def inference_defaults(flags: Namespace) -> dict[str, Any]:
