@@ -1,5 +1,6 @@
 """Printing from one rank of a job. Everything here works before a process group exists."""
 
+import os
 import sys
 from contextlib import suppress
 
@@ -26,15 +27,20 @@ def is_last_rank() -> bool:
 def print_rank_0(message: object) -> None:
     """Print on the first rank only."""
     if _rank_and_world_size()[0] == 0:
-        _print(message)
+        print_here(message)
 
 
 def print_rank_last(message: object) -> None:
     """Print on the last rank only."""
     if is_last_rank():
-        _print(message)
+        print_here(message)
 
 
-def _print(message: object) -> None:
+def print_here(message: object) -> None:
+    """Print on this rank, whichever it is."""
     # One write, newline included: ranks share a pipe, and another's line must not get between.
-    print(f"{message}\n", end="", flush=True)
+    try:
+        print(f"{message}\n", end="", flush=True)
+    except BrokenPipeError:
+        # Ctrl-C also ends a `| tee`, and that must not cost the run its last save.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

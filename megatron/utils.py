@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron import device, mpu
+from megatron.console import print_here
 from megatron.kernels.masks import causal_mask
 from megatron.model import DistributedDataParallel
 from megatron.model.module import ModuleWrapper
@@ -93,7 +94,7 @@ def report_memory(name: str) -> None:
     if mpu.get_data_parallel_rank() == 0:
         figures = device.memory_figures()
         fields = "".join(f" | {kind}: {size / 2**20:.1f}" for kind, size in figures.items())
-        print(f"[Rank {_rank()}] {name} memory (MB){fields}\n", end="", flush=True)
+        print_here(f"[Rank {_rank()}] {name} memory (MB){fields}")
 
 
 @torch.no_grad()
@@ -105,7 +106,7 @@ def print_params_min_max_norm(optimizer: Any, iteration: int) -> None:
         split = int(getattr(weight, "tensor_model_parallel", False))
         figures = ", ".join(f"{x:.6E}" for x in (weight.min(), weight.max(), weight.norm()))
         rows.append(f"{iteration:7d}, {_rank():4d}, {index:4d}, {split:2d}, {figures}")
-    print("\n".join(rows), flush=True)
+    print_here("\n".join(rows))
 
 
 def _rank() -> int:
