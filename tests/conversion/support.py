@@ -2,11 +2,15 @@
 
 import shlex
 
+import pytest
 import torch
 
 from megatron import storage
+from megatron.checkpointing import load_checkpoint
+from megatron.model import GPTModel
 from megatron.tools import convert_checkpoint
 from tests.storage.helpers import read
+from tests.support.jobs import initialize
 
 EMBEDDINGS = "model/language_model.embedding.word_embeddings.weight"
 
@@ -41,3 +45,21 @@ def flip_a_byte(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
+
+
+def refusal(capsys, load, save, to, flags=""):
+    """What the converter says as it fails, leaving nothing behind."""
+    before = set(save.parent.rglob("*"))
+    with pytest.raises(SystemExit, match="1"):
+        convert(load, save, to, flags)
+    assert set(save.parent.rglob("*")) == before
+    return capsys.readouterr().err
+
+
+def logits_in_rank(flags, tokens, positions):
+    """Of the model that the flags load, on a single stage."""
+    initialize(flags, base="")
+    model = GPTModel(parallel_output=False).eval()
+    load_checkpoint([model], None, None)
+    with torch.no_grad():
+        return model(tokens, positions, None)[..., : model.vocab_size]

@@ -89,6 +89,7 @@ def test_old_attention_weights_are_reordered_once(tmp_path):
     assert metadata["checkpoint_version"] == 3.0
 
 
+@pytest.mark.slow
 def test_args_have_every_attribute_of_v25_and_the_pickle_names_only_old_globals(tmp_path):
     train(f"--fp16 --train-iters 1 --save {quoted(tmp_path / 'run')} --save-interval 1")
     theirs = convert(tmp_path / "run", tmp_path / "theirs", "v2.5")

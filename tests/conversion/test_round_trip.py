@@ -11,6 +11,8 @@ from tests.conversion.support import EMBEDDINGS, convert, quoted, rank_files, st
 from tests.storage.helpers import assert_same
 from tests.support.jobs import DROPOUT, Layout, train
 
+pytestmark = pytest.mark.slow  # each starts from a run of its own
+
 VARIANTS = {
     "fp32": "",
     "bf16": "--bf16",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron.arguments.check_flags import MODEL_SIZES
 from megatron.conversion._architecture import effective_architecture, name_mismatch
 from megatron.conversion._contents import EMBEDDINGS, Contents
 from megatron.conversion._huggingface.config import CONFIG, write_config
@@ -17,11 +18,12 @@ from megatron.conversion._huggingface.tensor_files import DTYPES, PendingTensor,
 from megatron.conversion._huggingface.tokenizer import export_tokenizer
 from megatron.conversion._huggingface.weights import Weight
 from megatron.conversion._tokenizer import carried_tokenizer
+from megatron.conversion._v25.model import gpt_sizes
 from megatron.errors import UsageError
 from megatron.placement import Placement
 from megatron.storage.files import synced_file
 
-_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
+_SIZES = (*MODEL_SIZES, "ffn_hidden_size", "kv_channels")
 _REMEDY = "Only GPTModel can be exported; keep this model in the megatron format."
 
 
@@ -97,17 +99,9 @@ def _flags(contents: Contents) -> dict[str, Any]:
     args = contents.metadata["args"]
     if EMBEDDINGS not in contents.shapes:
         raise UsageError(f"the model lacks {EMBEDDINGS}.\n{_REMEDY}")
-    if missing := [name for name in _SIZES if not args.get(name)]:
-        raise UsageError(
-            f"the checkpoint does not record {', '.join(missing)}.\n"
-            "Load it with its flags and save it again, or convert it --to v2.5 first."
-        )
-    flags = effective_architecture(args)
-    hidden = flags["hidden_size"]
-    return flags | {
-        # Releases before v2.5 had no flags for these two.
-        "ffn_hidden_size": flags["ffn_hidden_size"] or 4 * hidden,
-        "kv_channels": flags["kv_channels"] or hidden // flags["num_attention_heads"],
+    if not all(map(args.get, _SIZES)):  # as in files from before v2.5
+        args = args | gpt_sizes(contents)
+    return effective_architecture(args) | {
         "padded_vocab_size": contents.shapes[EMBEDDINGS][0],
         **{name: args[name] for name in ("attention_dropout", "hidden_dropout") if name in args},
     }
