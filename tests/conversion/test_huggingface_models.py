@@ -92,7 +92,13 @@ def test_continued_pretraining_equals_a_plain_adamw_loop(tmp_path, name, layout)
     assert (out / "tokenizer.json").exists()
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("gpt2", "llama") else pytest.param(name, marks=pytest.mark.slow)
+        for name in MODELS
+    ],
+)
 def test_import_and_export_change_no_bit_and_no_logit(tmp_path, monkeypatch, name):
     monkeypatch.setattr(tensor_files, "FILE_BYTES", 50_000)
     model = random_model(name).to(torch.float32 if "gpt2" in name else torch.bfloat16)
@@ -160,6 +166,7 @@ def test_a_llama_trained_here_has_the_same_loss_after_export(tmp_path, flags, la
     assert loss_of(model, batches(4, size=4)[3]).item() == pytest.approx(run.losses[3], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_gpt_of_v25_has_the_loss_that_v25_logged(tmp_path, capsys):
     source = REFERENCE / "gpt_run_tp2_pp2"
     model = load_model(convert(source / "initial", tmp_path / "kept", "huggingface", BPE))
@@ -175,6 +182,7 @@ def test_a_gpt_of_v25_has_the_loss_that_v25_logged(tmp_path, capsys):
     torch.testing.assert_close(cut(text[:, 1:]).logits, model(text[:, 1:]).logits[..., :TOKENS])
 
 
+@pytest.mark.slow
 def test_a_file_without_arguments_needs_only_its_heads(tmp_path):
     model, ours = imported("gpt2", tmp_path)
     flags = "--make-vocab-size-divisible-by 1"

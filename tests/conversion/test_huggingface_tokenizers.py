@@ -88,6 +88,7 @@ def sentencepiece_flags(path, **options):
     return f"--tokenizer-type SentencePieceTokenizer --tokenizer-model {path}"
 
 
+@pytest.mark.slow
 def test_a_sentencepiece_model_that_normalizes(saved, tmp_path):
     out = exported(saved("llama"), tmp_path, sentencepiece_flags(tmp_path / "sp.model"))
     ours = sentencepiece.SentencePieceProcessor(f"{tmp_path}/sp.model")
