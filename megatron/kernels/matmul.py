@@ -16,6 +16,8 @@ _TEMPORARY_ELEMENTS = 2**22
 _WIDENED_ELEMENTS = 2**24
 # Up to this many rows, reading the weight is much of a product's time, if the weight is large.
 _FEW_ROWS, _LARGE_WEIGHT = 64, 2**17
+# Where the routes of `inference_linear` were measured to cross.
+_SHORT_ROW, _ROWS_WORTH_SWAPPING = 2048, 8
 
 
 @cache
@@ -61,16 +63,17 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ weight.T + bias`, with routes of its own for the few rows of a step of generation."""
-    rows, features = x.shape[0], weight.shape[0]
+    rows, (features, width) = x.shape[0], weight.shape
     is_thin = 0 < rows <= _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT and weight.is_contiguous()
     is_fp32 = x.dtype == weight.dtype == torch.float32
     if not (is_thin and is_fp32 and x.is_cpu and _onednn_beats_blas()):
         return matmul(x, weight.t(), bias)
-    if rows == 1:
-        # MKL's batched product streams a weight up to twice as fast as its plain one, or oneDNN.
-        blocks = weight.view(gcd(features, 64), -1, weight.shape[1])
-        product = torch.bmm(blocks, x.t().expand(blocks.shape[0], -1, -1)).view(1, features)
-    elif rows < 8:
+    if rows == 1 and width <= _SHORT_ROW:
+        # MKL's batched product streams such a weight faster than its plain one, or oneDNN.
+        blocks = gcd(features, 2 ** torch.get_num_threads().bit_length())
+        product = torch.bmm(weight.view(blocks, -1, width), x.t().expand(blocks, -1, -1))
+        product = product.view(1, features)
+    elif rows < _ROWS_WORTH_SWAPPING:
         return _onednn(x, weight.t(), bias)
     else:
         # oneDNN repacks its second operand, which had better be the small one.
