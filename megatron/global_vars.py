@@ -59,6 +59,7 @@ def set_global_variables(
     tokenizer = build_tokenizer(ours) if ours.vocab_file or _tokenizer_is_named(ours) else None
     if tokenizer is not None and ours.mask_padded_vocab:
         args.trained_vocab_size = tokenizer.vocab_size
+    args.tokenizer_fingerprint = tokenizer and tokenizer.fingerprint
     _globals = _Globals(args, build_num_microbatches_calculator(args), tokenizer, Timers())
     if open_logs:
         open_log_writers()

@@ -20,7 +20,7 @@ def apply_script_defaults(args: Namespace, defaults: Mapping[str, Any]) -> None:
         current = getattr(args, name, None)
         if current is None:
             setattr(args, name, default)
-        elif current != default:
+        elif current != default and name != "tokenizer_type":  # which is there to be chosen
             print_rank_0(f"WARNING: {name} is {current}, overriding the script's default {default}")
     if args.seq_length is LONGEST:
         args.seq_length = args.max_position_embeddings

@@ -44,6 +44,9 @@ def check_checkpoint_args(checkpoint_args: Namespace) -> None:
         changes["tokenizer_type"] = f"--tokenizer-type is {ours} but the checkpoint has {theirs}"
         if "HuggingFaceTokenizer" not in (ours, theirs):  # which may equal one of any other type
             differences.append(changes["tokenizer_type"])
+    elif ours == theirs and _has_another_vocabulary(args, checkpoint_args):
+        changes["vocabulary"] = "the tokenizer's vocabulary is not the checkpoint's"
+        differences += [] if args.finetune else [changes["vocabulary"]]
     if differences:
         raise UsageError(
             f"the checkpoint is of another model: {'; '.join(differences)}.\n"
@@ -51,6 +54,11 @@ def check_checkpoint_args(checkpoint_args: Namespace) -> None:
         )
     if changes:
         print_rank_0(f"warning: {'; '.join(changes.values())}.")
+
+
+def _has_another_vocabulary(args: Namespace, saved: Namespace) -> bool:
+    prints = [getattr(each, "tokenizer_fingerprint", None) for each in (args, saved)]
+    return all(prints) and prints[0] != prints[1]
 
 
 def _tokenizer_kind(args: Namespace) -> str | None:

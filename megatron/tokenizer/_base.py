@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -42,6 +44,11 @@ class Tokenizer(ABC):
     def inv_vocab(self) -> dict[int, str]:
         """The token of each id."""
         return {token_id: token for token, token_id in self.vocab.items()}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenizers that give each token the same id, however they were saved."""
+        return hashlib.sha256(json.dumps(self.vocab, sort_keys=True).encode()).hexdigest()[:16]
 
     @abstractmethod
     def tokenize(self, text: str) -> list[int]:

@@ -20,7 +20,13 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("tokenizer").add_argument
     add("--tokenizer-type", required=True, choices=TOKENIZER_TYPES)
-    add("--vocab-file", metavar="FILE", help="GPT-2's vocab.json, or WordPiece's vocab.txt")
+    # v2.5's instructions abbreviate it to --vocab, which would now match --vocab-size too.
+    add(
+        "--vocab-file",
+        "--vocab",
+        metavar="FILE",
+        help="GPT-2's vocab.json, or WordPiece's vocab.txt",
+    )
     add("--merge-file", metavar="FILE", help="GPT-2's merges.txt")
     add(
         "--tokenizer-model",

@@ -206,6 +206,16 @@ def test_another_vocabulary_is_refused(halfway, size):
         train(flags, base=TINY.partition("--vocab-file")[0])
 
 
+def test_a_vocabulary_of_the_same_size_with_other_ids_is_noticed(halfway, tmp_path):
+    vocab = json.loads((REFERENCE / "tokenizer/vocab.json").read_text())
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (tmp_path / "vocab.json").write_text(json.dumps(vocab))
+    flags = f"{HALF} --load {halfway} --vocab-file {tmp_path / 'vocab.json'} --exit-interval 1"
+    with pytest.raises(UsageError, match="vocabulary is not the checkpoint's"):
+        train(flags)
+    assert "warning: the tokenizer's vocabulary" in train(f"{flags} --finetune").output
+
+
 def test_finetuning_from_a_mistyped_folder_is_an_error(tmp_path):
     with pytest.raises(UsageError, match="holds no checkpoint"):
         train(f"--load {tmp_path / 'mistyped'} --finetune")
