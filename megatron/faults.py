@@ -29,6 +29,7 @@ _FAILURES, _REPORTED = "megatron/failures", "megatron/reported"
 
 _store: dist.Store | None = None
 _has_failed = False
+_is_leaving = threading.Event()
 _outer_hook = sys.excepthook
 
 
@@ -62,7 +63,9 @@ def fail(error: BaseException) -> NoReturn:
     """Report `error` unless another rank reports one, and end this process. From any thread."""
     global _has_failed
     _has_failed = True
-    if _store is not None:
+    if _is_leaving.is_set():
+        pass  # the cause has been reported, and this error only comes of other ranks leaving
+    elif _store is not None:
         _report_if_first(_store, error)
     elif _launch().local_rank == 0 or not isinstance(error, UsageError):
         _print(_describe(error))
@@ -158,6 +161,7 @@ def _print(text: str) -> None:
 
 def _exit() -> NoReturn:
     """Leave without the interpreter's clean-up, which may wait for ranks that never answer."""
+    _is_leaving.set()
     with suppress(OSError):
         sys.stdout.flush()
     if _store is not None:

@@ -15,10 +15,14 @@ from megatron.console import print_rank_0
 from megatron.errors import UsageError
 from megatron.tokenizer import TOKENIZER_FOLDER, tokenizer_inputs
 
-EMBEDDING = "model/language_model.embedding.word_embeddings.weight"
-
-# Left at their defaults, these would give a model that was trained without dropout some.
-_ALSO_TAKEN = ("attention_dropout", "hidden_dropout", "make_vocab_size_divisible_by", "seq_length")
+# Not the architecture, but at their defaults these would quietly change the loss.
+_ALSO_TAKEN = (
+    "attention_dropout",
+    "hidden_dropout",
+    "make_vocab_size_divisible_by",
+    "mask_padded_vocab",
+    "seq_length",
+)
 
 
 def take_checkpoint_args(
@@ -75,17 +79,7 @@ def _saved_args(checkpoint: storage.Checkpoint) -> Namespace:
 def _model(checkpoint: storage.Checkpoint) -> dict[str, Any]:
     saved = _saved_args(checkpoint)
     values = architecture_of(saved) | {name: getattr(saved, name, None) for name in _ALSO_TAKEN}
-    values["mask_padded_vocab"] = not _trained_its_padding(checkpoint)
     return {name: value for name, value in values.items() if value is not None}
-
-
-def _trained_its_padding(checkpoint: storage.Checkpoint) -> bool:
-    """As with `--no-mask-padded-vocab`, or as in an import. v2.5's is masked unless asked for."""
-    size = checkpoint.metadata.get("tokenizer_size")
-    rows = checkpoint.shapes.get(EMBEDDING, (0,))[0]
-    # Our format stores no row that was masked.
-    has_spare_rows = checkpoint.origin == "megatron" and size is not None and rows > size
-    return has_spare_rows or not getattr(_saved_args(checkpoint), "mask_padded_vocab", True)
 
 
 def _tokenizer(

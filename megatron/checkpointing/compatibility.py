@@ -44,7 +44,8 @@ def check_checkpoint_args(checkpoint_args: Namespace) -> None:
         changes["tokenizer_type"] = f"--tokenizer-type is {ours} but the checkpoint has {theirs}"
         if "HuggingFaceTokenizer" not in (ours, theirs):  # which may equal one of any other type
             differences.append(changes["tokenizer_type"])
-    elif ours == theirs and _has_another_vocabulary(args, checkpoint_args):
+    # Ids alone can be compared only with ids alone, by their number.
+    if bool(ours) == bool(theirs) and _has_another_vocabulary(args, checkpoint_args):
         changes["vocabulary"] = "the tokenizer's vocabulary is not the checkpoint's"
         differences += [] if args.finetune else [changes["vocabulary"]]
     if differences:

@@ -75,13 +75,16 @@ def load_checkpoint(
 
 
 def load_weights(model: Sequence[nn.Module]) -> int:
-    """Load only the weights in `--load`, and return the iteration that they are from."""
+    """Load only the weights in `--load`, and return the iteration that they are from.
+
+    After a 16-bit run those are the rounded ones, which it computed with and an export holds.
+    """
     args, weights = get_own_args(), model_pieces(model)
     names = _names_on_all_stages(weights)
 
     def read(checkpoint: storage.Checkpoint) -> None:
         check_checkpoint_args(Namespace(**checkpoint.metadata["args"]))
-        _load_weights(checkpoint, weights, names)
+        _load_weights(checkpoint, weights, names, from_masters=False)
 
     checkpoint = read_newest_whole(args.load, args.ckpt_step, read)
     if checkpoint is None:
@@ -96,15 +99,20 @@ def _names_on_all_stages(weights: Sequence[Piece]) -> set[str]:
 
 
 def _load_weights(
-    checkpoint: storage.Checkpoint, weights: Sequence[Piece], expected: set[str] | None
+    checkpoint: storage.Checkpoint,
+    weights: Sequence[Piece],
+    expected: set[str] | None,
+    from_masters: bool = True,
 ) -> None:
     stored = {name[len("model/") :] for name in checkpoint.shapes if name.startswith("model/")}
     if expected is not None:
         _check_names(checkpoint, stored, expected)
     check_rows(checkpoint, weights)
     for placement, tensor in weights:
-        if placement.name in stored:
+        if placement.name in stored and from_masters:
             checkpoint.read_into(_most_exact(checkpoint, placement, tensor), tensor)
+        elif placement.name in stored:
+            checkpoint.read_into(of_kind("model", placement), tensor)
 
 
 def _most_exact(checkpoint: storage.Checkpoint, placement: Placement, tensor: Tensor) -> Placement:

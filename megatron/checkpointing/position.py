@@ -4,6 +4,7 @@ from argparse import Namespace
 from typing import Any
 
 from megatron import storage
+from megatron.arguments.flag import spell
 from megatron.console import print_rank_0
 from megatron.distributed.collectives import from_all_ranks
 from megatron.global_vars import get_own_args, update_num_microbatches
@@ -35,10 +36,9 @@ def restore_position(saved: dict[str, Any], in_place: bool) -> None:
         calculator = build_num_microbatches_calculator(args)
         left = iterations_for_samples(calculator, args.train_samples, args.consumed_train_samples)
         args.train_iters = iteration + left
-    if (before := saved_args.get("global_batch_size")) not in (None, args.global_batch_size):
-        print_rank_0(
-            f"warning: the global batch size was {before}, and is {args.global_batch_size}."
-        )
+    for name in ("global_batch_size", "label_smoothing", "z_loss_coeff"):  # each moves the loss
+        if (before := saved_args.get(name)) not in (None, now := getattr(args, name)):
+            print_rank_0(f"warning: {spell(name)} was {before}, and is {now} from here on.")
 
     args.data_fingerprints = saved_args.get("data_fingerprints")
     args.data_requests = saved_args.get("data_requests")

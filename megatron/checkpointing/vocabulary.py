@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from megatron import storage
-from megatron.arguments.from_checkpoint import EMBEDDING
 from megatron.checkpointing.contents import Piece
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
 from megatron.global_vars import get_tokenizer_size
+from megatron.storage.legacy.names import WORD_EMBEDDINGS
 
 
 def keep_saved_rows(args: Namespace) -> None:
@@ -35,7 +35,7 @@ def _saved_rows(args: Namespace) -> int | None:
             if checkpoint is None:
                 return None
             with checkpoint:
-                return checkpoint.shapes.get(EMBEDDING, (None,))[0]
+                return checkpoint.shapes.get(f"model/{WORD_EMBEDDINGS}", (None,))[0]
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.conversion._tokenizer import StoredTokenizer, other_files
+from megatron.conversion._tokenizer import StoredTokenizer, check_same_vocabulary, other_files
 from megatron.errors import UsageError
 from megatron.placement import Box, Placement, Shape
 from megatron.storage import Checkpoint
@@ -70,6 +70,7 @@ class Contents:
         tokenizer = StoredTokenizer.from_flags(flags)
         if EMBEDDINGS in self.shapes:
             tokenizer.check_fits(self.shapes[EMBEDDINGS][0], self.metadata.get("tokenizer_size"))
+        check_same_vocabulary(self.metadata["args"], tokenizer.args)
         args = self.metadata["args"] | tokenizer.args
         metadata = self.metadata | {"args": args, "tokenizer_size": tokenizer.size}
         return replace(self, metadata=metadata, files=other_files(self.files) | tokenizer.files)

@@ -27,7 +27,8 @@ class StoredTokenizer:
     def from_flags(cls, flags: Mapping[str, Any]) -> StoredTokenizer:
         tokenizer = build_tokenizer(Namespace(**flags))
         files = {_PREFIX + name: content for name, content in tokenizer.files.items()}
-        return cls(_NO_INPUTS | dict(flags), files, tokenizer.vocab_size)
+        args = {**_NO_INPUTS, **flags, "tokenizer_fingerprint": tokenizer.fingerprint}
+        return cls(args, files, tokenizer.vocab_size)
 
     @classmethod
     def of_ids(cls, rows: int) -> StoredTokenizer:
@@ -42,6 +43,16 @@ class StoredTokenizer:
         raise UsageError(
             f"the tokenizer has {size} ids, and the model's embedding {model}.\n"
             "Give the flags of the tokenizer that it was trained with."
+        )
+
+
+def check_same_vocabulary(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Each is a set of arguments. Bare ids go with any vocabulary."""
+    named = [args for args in (saved, given) if args.get("tokenizer_type") != "NullTokenizer"]
+    if len({args.get("tokenizer_fingerprint") for args in named} - {None}) > 1:
+        raise UsageError(
+            "the tokenizer's vocabulary is not the checkpoint's.\n"
+            "Give the flags of the tokenizer that it was trained with, or none."
         )
 
 

@@ -72,6 +72,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     lines = _read(flags.prompt_file) if flags.prompt_file is not None else []
     chunks = load_model(add_flags, argv)
     rows, positions = TransformerConfig.from_args().vocab_size, get_args().max_position_embeddings
+    if any(word.partition("=")[0] == "--seq-length" for word in argv):  # not the checkpoint's own
+        positions = get_args().seq_length
     limits = limits_of(get_tokenizer(), rows, flags.max_new_tokens, positions)
     try:
         if flags.prompt_file is not None:

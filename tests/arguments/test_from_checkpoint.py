@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from megatron import storage
-from megatron.arguments.from_checkpoint import EMBEDDING
 from megatron.errors import UsageError
 from tests.storage.helpers import save_legacy, whole
 from tests.support.jobs import TINY, Layout, train
 from tests.support.paths import REFERENCE
+
+EMBEDDING = "model/language_model.embedding.word_embeddings.weight"
 
 SAVED = {
     "num_layers": 2,
@@ -73,7 +74,7 @@ def test_the_checkpoint_is_chosen_as_in_loading(parse, base, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("saved", "masked"), [({}, True), ({"rows": 16}, False), ({"mask_padded_vocab": False}, False)]
+    ("saved", "masked"), [({}, True), ({"rows": 16}, True), ({"mask_padded_vocab": False}, False)]
 )
 def test_trained_padding_rows_stay_trained(parse, base, tmp_path, saved, masked):
     save(tmp_path, **saved)

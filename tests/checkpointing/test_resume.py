@@ -275,7 +275,7 @@ def test_a_length_in_samples_holds_when_the_batch_changes(tmp_path, micro_batch,
     train(f"{flags} --micro-batch-size 8 --exit-interval 5", base=base)
     run = train(f"{flags} --micro-batch-size {micro_batch}", base=base)
     assert (len(run.losses), run.values("consumed_samples")[-1]) == (steps, 80)
-    assert "the global batch size was 8" in run.output
+    assert "--global-batch-size was 8" in run.output
 
 
 def test_other_data_under_the_same_name_is_announced_and_moved_data_is_not(halfway, tmp_path):

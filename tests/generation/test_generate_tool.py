@@ -73,6 +73,7 @@ def test_a_session_outlasts_the_timeout_and_a_bad_prompt(model):
         ("--prompt 1 --max-new-tokens 0", "--max-new-tokens is 0"),
         ("--prompt-file absent.txt", "cannot read --prompt-file"),
         (f"--prompt '{spell(range(POSITIONS))}'", "the prompt has 24 tokens"),
+        ("--prompt '1 2 3' --seq-length 3", "positions end at 3"),
     ],
 )
 def test_mistakes(model, flags, cause):
