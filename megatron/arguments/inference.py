@@ -30,11 +30,18 @@ _USEFUL = {
 } - {"lazy_mpu_init"}
 
 
+_TRAINING_ONLY = {flag.name for flag in FLAGS if flag.dest not in _USEFUL}
+
+
+def training_flags_in(argv: Sequence[str]) -> list[str]:
+    return sorted(_TRAINING_ONLY & {word.partition("=")[0] for word in argv})
+
+
 def read_inference_flags(
     argv: Sequence[str], provider: ExtraArgsProvider | None, also_accepts: Collection[str]
 ) -> Namespace:
     """The values as parsed. Flags that only training reads are refused, and not in `--help`."""
-    unusable = {flag.name for flag in FLAGS if flag.dest not in _USEFUL} - set(also_accepts)
+    unusable = _TRAINING_ONLY - set(also_accepts)
 
     def add_flags(parser: ArgumentParser) -> ArgumentParser:
         parser.epilog = (

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from megatron import text_generation_utils
 from megatron.arguments.groups import FLAGS
-from megatron.arguments.inference import read_inference_flags
+from megatron.arguments.inference import read_inference_flags, training_flags_in
 from megatron.errors import UsageError
 from megatron.faults import report_errors_briefly
 from megatron.generation import Sampling
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     flags = read_inference_flags(argv, add_text_generate_args, _TRAINING_FLAGS)
     _check(flags)
     chunks = load_model(add_text_generate_args, argv, also_accepts=_TRAINING_FLAGS)
-    if unused := _unused(flags):
+    if unused := _unused(flags) + training_flags_in(argv):
         warn(f"this kind of generation makes no use of {', '.join(unused)}.")
     try:
         if flags.num_samples:

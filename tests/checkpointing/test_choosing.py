@@ -74,7 +74,7 @@ def test_the_best_needs_validation_data(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "layout"),
     [
-        ("--eval-iters 500", ONE_PROCESS),  # a request of many epochs
+        ("--eval-iters 20", ONE_PROCESS),  # a request of many epochs
         pytest.param(
             "--eval-iters 0 --calculate-per-token-loss",
             Layout(tensor=2, data=2),

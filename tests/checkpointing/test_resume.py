@@ -38,8 +38,10 @@ def assert_bit_for_bit(runs, expected):
     ("flags", "layout"),
     [
         ("", ONE_PROCESS),
-        ("--bf16 --async-save", ONE_PROCESS),
-        ("--fp16 --initial-loss-scale 4194304 --loss-scale-window 2", ONE_PROCESS),
+        pytest.param("--bf16 --async-save", ONE_PROCESS, marks=slow),
+        pytest.param(
+            "--fp16 --initial-loss-scale 4194304 --loss-scale-window 2", ONE_PROCESS, marks=slow
+        ),
         pytest.param("--optimizer sgd", ONE_PROCESS, marks=slow),
         pytest.param("--async-save", Layout(pipeline=2, data=2, layers_per_chunk=1), marks=slow),
         pytest.param("--bf16", Layout(tensor=2, pipeline=2), marks=slow),

@@ -84,7 +84,9 @@ def test_any_model_converts_to_our_format(tmp_path):
 
 
 def test_no_checkpoint_to_load(tmp_path, refusal):
-    assert "typo holds no checkpoint" in refusal(tmp_path / "typo", tmp_path / "out", "megatron")
+    assert "typo does not exist" in refusal(tmp_path / "typo", tmp_path / "out", "megatron")
+    (tmp_path / "empty").mkdir()
+    assert "empty holds no checkpoint" in refusal(tmp_path / "empty", tmp_path / "out", "megatron")
 
 
 def test_nothing_is_overwritten(tmp_path, refusal):

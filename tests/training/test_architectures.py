@@ -59,6 +59,7 @@ def test_a_resume_on_another_layout_keeps_gates_and_groups_apart(tmp_path):
     assert "--rotary-base is 900.0 but the checkpoint has 500.0" in longer
 
 
+@pytest.mark.slow
 def test_smoothing_and_z_loss_cover_the_real_vocabulary_and_only_training():
     run = train(
         "--label-smoothing 0.2 --z-loss-coeff 0.01 --lr 0 --train-iters 4", Layout(tensor=2)

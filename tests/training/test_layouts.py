@@ -14,7 +14,7 @@ slow = pytest.mark.slow
 TWENTY = "--train-iters 20 --lr 0.003 --log-params-norm"
 LAYOUTS = [
     pytest.param(Layout(tensor=2), marks=slow),
-    Layout(pipeline=2),
+    pytest.param(Layout(pipeline=2), marks=slow),
     Layout(pipeline=2, layers_per_chunk=2),
     pytest.param(Layout(pipeline=4, layers_per_chunk=1), marks=slow),
     Layout(data=2),
@@ -89,7 +89,7 @@ def test_every_layout_equals_one_process(layout):
 @pytest.mark.parametrize(
     "layout",
     [
-        Layout(pipeline=2, layers_per_chunk=1),
+        pytest.param(Layout(pipeline=2, layers_per_chunk=1), marks=slow),
         pytest.param(Layout(pipeline=2, data=2), marks=slow),
         pytest.param(Layout(tensor=2, pipeline=2, data=2), marks=slow),
     ],

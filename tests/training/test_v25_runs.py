@@ -15,8 +15,11 @@ RUNS = {
     "gpt_run_tp2_pp2": Layout(tensor=2, pipeline=2),
     "gpt_run_interleaved": Layout(pipeline=4, layers_per_chunk=1),
 }
+QUICK = {"gpt_run_blend": Layout(data=2), "gpt_run_tp2_pp2": ONE_PROCESS}
 CASES = [
-    pytest.param(name, layout, id=f"{name}-{layout}", marks=[pytest.mark.slow] * (layout.ranks > 2))
+    pytest.param(
+        name, layout, id=f"{name}-{layout}", marks=[pytest.mark.slow] * (layout != QUICK.get(name))
+    )
     for name, own in RUNS.items()
     for layout in dict.fromkeys([own, ONE_PROCESS])
 ]
