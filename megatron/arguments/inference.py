@@ -7,7 +7,7 @@ from typing import Any
 from megatron.arguments.architecture import SETTINGS, STRUCTURE
 from megatron.arguments.derive import LONGEST, rank_and_world_size
 from megatron.arguments.groups import FLAGS, HINTS, PARALLELISM, TOKENIZER
-from megatron.arguments.parser import ExtraArgsProvider, read_command_line
+from megatron.arguments.parser import ExtraArgsProvider, flags_in, read_command_line
 
 _USEFUL = {
     *STRUCTURE,
@@ -34,7 +34,7 @@ _TRAINING_ONLY = {flag.name for flag in FLAGS if flag.dest not in _USEFUL}
 
 
 def training_flags_in(argv: Sequence[str]) -> list[str]:
-    return sorted(_TRAINING_ONLY & {word.partition("=")[0] for word in argv})
+    return sorted(_TRAINING_ONLY & flags_in(argv))
 
 
 def read_inference_flags(

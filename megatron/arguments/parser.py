@@ -53,6 +53,11 @@ def build_parser(
     return parser, displaced
 
 
+def flags_in(argv: Sequence[str]) -> set[str]:
+    """Abbreviations are off, so a flag is given exactly when its whole name is in the result."""
+    return {word.partition("=")[0] for word in argv}
+
+
 def read_command_line(
     argv: Sequence[str],
     extra_args_provider: ExtraArgsProvider | None,
@@ -64,8 +69,7 @@ def read_command_line(
     The flags in `training_only` are refused.
     """
     parser, displaced = build_parser(extra_args_provider, hidden=training_only)
-    # Abbreviations are off, so a flag is given exactly when its whole name is there.
-    given = {word.partition("=")[0] for word in argv} - {flag.name for flag in displaced}
+    given = flags_in(argv) - {flag.name for flag in displaced}
     check_none_refused(given)
     if useless := sorted(given.intersection(training_only)):
         raise UsageError(

@@ -71,14 +71,20 @@ def write(save: Save) -> None:
     dist.barrier(save.group)
 
 
-def _abandon_later_saves(root: Path, follows: int) -> None:
-    """Keep what another run, or this one before it was taken back, has saved beyond this point."""
+def later_saves(root: Path, follows: int) -> list[Path]:
+    """What another run, or this one before it was taken back, has saved beyond `follows`."""
     with suppress(storage.DamagedCheckpointError):  # a garbled tracker claims nothing
-        tracked = storage.read_tracker(root)
-        later = unmarked_saves(root, follows + 1, tracked) if isinstance(tracked, int) else []
-        for folder in later:
-            set_mark(folder, "ABANDONED", f"A run that did not lead here went on from {follows}.")
-        if storage.read_tracker(root, best=True) in [iteration_of(folder) for folder in later]:
+        if isinstance(tracked := storage.read_tracker(root), int):
+            return unmarked_saves(root, follows + 1, tracked)
+    return []
+
+
+def _abandon_later_saves(root: Path, follows: int) -> None:
+    later = later_saves(root, follows)
+    for folder in later:
+        set_mark(folder, "ABANDONED", f"A run that did not lead here went on from {follows}.")
+    with suppress(storage.DamagedCheckpointError):
+        if later and storage.read_tracker(root, best=True) in [iteration_of(f) for f in later]:
             storage.tracker_path(root, best=True).unlink()
 
 

@@ -10,6 +10,7 @@ from itertools import tee
 from torch import nn
 
 from megatron.arguments.inference import read_inference_flags
+from megatron.arguments.parser import flags_in
 from megatron.errors import UsageError
 from megatron.faults import report_errors_briefly
 from megatron.generation import (
@@ -72,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     lines = _read(flags.prompt_file) if flags.prompt_file is not None else []
     chunks = load_model(add_flags, argv)
     rows, positions = TransformerConfig.from_args().vocab_size, get_args().max_position_embeddings
-    if any(word.partition("=")[0] == "--seq-length" for word in argv):  # not the checkpoint's own
+    if "--seq-length" in flags_in(argv):  # not the checkpoint's own
         positions = get_args().seq_length
     limits = limits_of(get_tokenizer(), rows, flags.max_new_tokens, positions)
     try:

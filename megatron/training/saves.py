@@ -4,7 +4,6 @@ import math
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from megatron import stopping, storage
 from megatron.checkpointing.saving import prepare_saving, save_checkpoint, wait_for_saves
+from megatron.checkpointing.writing import later_saves
 from megatron.console import print_rank_0
 from megatron.distributed.collectives import from_all_ranks, max_over_ranks
 from megatron.errors import UsageError
@@ -23,7 +23,7 @@ from megatron.global_vars import (
     get_timers,
 )
 from megatron.stopping import Request
-from megatron.storage.folders import set_mark, unmarked_saves
+from megatron.storage.folders import set_mark
 from megatron.training.log import main_loss, print_datetime
 from megatron.utils import calc_params_l2_norm
 
@@ -54,11 +54,8 @@ class Saves:
         if not args.save:
             return
         prepare_saving(self.model, self.optimizer)
-        follows, root = getattr(args, "saved_iteration", 0), Path(args.save)
-        tracked = None
-        with suppress(storage.DamagedCheckpointError):
-            tracked = storage.read_tracker(root)
-        if isinstance(tracked, int) and (later := unmarked_saves(root, follows + 1, tracked)):
+        root = Path(args.save)
+        if later := later_saves(root, getattr(args, "saved_iteration", 0)):
             print_rank_0(
                 f"warning: this run starts at {args.iteration}, and --save {root} already holds "
                 f"{len(later)} other save(s), up to {later[-1].name}. The first save marks those "
