@@ -9,13 +9,17 @@ HERE = Path(__file__).parent
 INFO = runpy.run_path(str(HERE / "megatron" / "package_info.py"))
 
 EXTRAS = {
+    "hdf5": ["h5py>=3.10"],
+    "parquet": ["pyarrow>=15"],
     "transformers": ["transformers>=5"],
+    "zstd": ["zstandard>=0.22"],
     "dev": [
         "hypothesis",
         "import-linter>=2.18",
         "mypy",
         "pytest",
         "pytest-timeout",
+        "pytest-xdist",
         "ruff",
         "types-tqdm",
     ],
@@ -30,7 +34,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["megatron", "megatron.*"]),
     package_data={"megatron": ["py.typed"]},
-    py_modules=["pretrain_gpt"],
+    py_modules=["pretrain_bert", "pretrain_gpt"],
     entry_points={"console_scripts": ["megatron = megatron.cli:main"]},
     install_requires=[
         "huggingface_hub>=1.0",

@@ -8,6 +8,7 @@ from megatron.package_info import __description__, __package_name__, __version__
 
 COMMANDS = {
     "pretrain-gpt": ("pretrain_gpt", "pretrain a GPT model"),
+    "pretrain-bert": ("pretrain_bert", "pretrain a BERT model"),
     "preprocess-data": ("megatron.tools.preprocess_data", "turn text into .bin and .idx files"),
     "train-tokenizer": ("megatron.tools.train_tokenizer", "train a tokenizer on text"),
     "convert-checkpoint": ("megatron.tools.convert_checkpoint", "change a checkpoint's format"),

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron.arguments.check_flags import TOKENIZER_INPUTS, check_flags
+from megatron.arguments.check_memory import check_memory_options
 from megatron.arguments.check_sizes import check_head_size, check_layout
 from megatron.arguments.check_training import check_training_args
 from megatron.arguments.derive import apply_script_defaults, derive_values, lr_schedule_lengths
@@ -53,6 +54,7 @@ def parse_args(
     check_head_size(args)
     derive_values(args)
     check_layout(own_args(args))
+    check_memory_options(own_args(args))
     return args
 
 

@@ -14,6 +14,7 @@ STRUCTURE = (
     "kv_channels",
     "position_embedding_type",
     "normalization",
+    "post_norm",
     "swiglu",
     "group_query_attention",
     "num_query_groups",

@@ -25,7 +25,6 @@ _NEEDS = {
     "loss_scale": ("fp16", "bf16"),
     "fp32_residual_connection": ("fp16", "bf16"),
     "fp16_lm_cross_entropy": ("fp16",),
-    "distribute_checkpointed_activations": ("checkpoint_activations",),
 }
 
 _KEEP_ONE = "Keep one of them."

@@ -11,7 +11,6 @@ from megatron.arguments.flag import (
     NON_NEGATIVE,
     Flag,
     integer,
-    off_switch,
     path,
     real,
     switch,
@@ -40,15 +39,6 @@ REFUSALS = (
     _renamed("--warmup", "--lr-warmup-fraction"),
     _renamed("--model-parallel-size", "--tensor-model-parallel-size"),
     Refusal(
-        "belongs to BERT, which this package does not have",
-        (
-            off_switch("--bert-no-binary-head", "bert_binary_head"),
-            path("--bert-load", "DIR"),
-            real("--mask-prob", 0.15),
-            real("--short-seq-prob", 0.1),
-        ),
-    ),
-    Refusal(
         "belongs to T5, which this package does not have",
         (
             integer("--decoder-seq-length", None),
@@ -66,20 +56,17 @@ REFUSALS = (
         ),
     ),
     Refusal(
-        "belongs to the retrieval models, which this package does not have",
+        "belongs to the retrieval tasks and their index, which this package does not have",
         (
             integer("--retriever-seq-length", 256),
             real("--sample-rate", 1.0),
             integer("--ict-head-size", None),
-            integer("--biencoder-projection-dim", 0, allowed=NON_NEGATIVE),
-            switch("--biencoder-shared-query-context-model"),
             path("--ict-load", "DIR"),
             path("--titles-data-path", "PREFIX"),
             real("--query-in-block-prob", 0.1),
             switch("--use-one-sent-docs"),
             path("--evidence-data-path", "PATH"),
             value("--retriever-report-topk-accuracies", [], type=int, nargs="+"),
-            switch("--retriever-score-scaling"),
             path("--block-data-path", "PATH"),
             path("--embedding-path", "PATH"),
             integer("--indexer-batch-size", 128),

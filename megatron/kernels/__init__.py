@@ -6,17 +6,20 @@ be repeated bit for bit. Tests compare each with its textbook form, in `plain` o
 
 from megatron.kernels.attention import attention
 from megatron.kernels.dropout import dropout_add
-from megatron.kernels.linear import embedding, linear
+from megatron.kernels.gradients import deferred_weight_gradients
+from megatron.kernels.linear import InputExchange, embedding, linear
 from megatron.kernels.loss import Regularizers, VocabShard, cross_entropy, linear_cross_entropy
 from megatron.kernels.masks import AttentionMask
 from megatron.kernels.norms import layer_norm, rms_norm, squared_norms
 
 __all__ = [
     "AttentionMask",
+    "InputExchange",
     "Regularizers",
     "VocabShard",
     "attention",
     "cross_entropy",
+    "deferred_weight_gradients",
     "dropout_add",
     "embedding",
     "layer_norm",

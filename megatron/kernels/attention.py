@@ -20,11 +20,18 @@ it computes them again there, so that memory grows only linearly with the sequen
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, dropout: float, seed: int
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: AttentionMask,
+    dropout: float,
+    seed: int,
+    keep_scores: bool = True,
 ) -> Tensor:
     """`softmax(q kᵀ / √width) v`, all as `[batch, head, position, width]`.
 
-    With fewer key and value heads, each serves that many neighbouring query heads.
+    With fewer key and value heads, each serves that many neighbouring query heads. Without
+    `keep_scores`, the backward pass computes the scores again, as a GPU's kernels always do.
     """
     if query.shape[2] == 1 and not (dropout or mask.causal) and torch.is_inference_mode_enabled():
         return _one_query(query, key, value, mask)
@@ -38,7 +45,7 @@ def attention(
         # Scores can overflow fp16, and a type that the CPU lacks is faster widened.
         widen = query.dtype == torch.float16 or not cpu.is_native(query.dtype)
         dtype = torch.float32 if widen else query.dtype
-        plan = _Plan(query.shape[0], mask.causal, mask.bias(dtype), dropout, seed)
+        plan = _Plan(query.shape[0], mask.causal, mask.bias(dtype), dropout, seed, keep_scores)
         output = _BlockedAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), plan)
         return output.to(query.dtype)
     bias = mask.bias(query.dtype)
@@ -72,6 +79,7 @@ class _Plan:
     bias: Tensor | None
     dropout: float
     seed: int
+    keep_scores: bool
 
     def blocks(self, queries: int, keys: int) -> list[tuple[slice, slice]]:
         """Each block's queries, and the keys that any of them can see."""
@@ -119,7 +127,7 @@ class _BlockedAttention(torch.autograd.Function):
         q, k, v = _packed(query, ctx.scales[0]), _packed(key), _packed(value, ctx.scales[1])
         blocks = plan.blocks(queries, k.shape[1])
         scores = len(q) * sum((rows.stop - rows.start) * columns.stop for rows, columns in blocks)
-        keep_all = any(ctx.needs_input_grad) and scores <= MAX_KEPT_SCORES
+        keep_all = plan.keep_scores and any(ctx.needs_input_grad) and scores <= MAX_KEPT_SCORES
         # Laid out as the next layer wants it: [position, batch, head, width].
         output = q.new_empty_strided(query.shape, (heads * width, width, batch * heads * width, 1))
         kept: list[Tensor | None] = []

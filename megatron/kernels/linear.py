@@ -1,5 +1,6 @@
 """Linear and embedding layers that add weight gradients straight into the gradient buffer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,52 +8,75 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from megatron.kernels.gradients import buffered_gradient, is_deferring, now_or_later
 from megatron.kernels.matmul import add_matmul_, inference_linear, matmul
 
+Pending = Callable[[], Tensor]
+"""Waits for a collective, and returns its result."""
 
-def buffered_gradient(weight: Tensor) -> Tensor | None:
-    """The fp32 gradient that a kernel may add to, or None if autograd has to get an ordinary one.
 
-    It has to when the weight has no buffer, when the user has put a hook on it, and when the user
-    has reset `.grad`, which leaves the buffer's content out of date. So it has in a pass for chosen
-    tensors only, such as `torch.autograd.grad`, which must leave all other gradients alone.
+class InputExchange:
+    """How ranks that each hold some of a layer's output features share its input: here, not at all.
+
+    The layer starts these collectives itself, so that they run beside its products.
     """
-    buffer = getattr(weight, "main_grad", None)
-    is_whole_pass = torch.autograd._is_checkpoint_valid()  # despite its name, it tells just that
-    if buffer is None or weight._backward_hooks or not is_whole_pass:
-        return None
-    return buffer if weight.dtype != buffer.dtype or weight.grad is buffer else None
+
+    def start_gather(self, x: Tensor) -> Pending:
+        """The whole input, from what this rank keeps of it."""
+        return lambda: x
+
+    def start_reduce(self, grad: Tensor) -> Pending:
+        """The gradient of what this rank keeps, from its term of the whole. May overwrite that."""
+        return lambda: grad
+
+
+NO_EXCHANGE = InputExchange()
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, exchange: InputExchange
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.parameter = weight  # a saved tensor may come back without its attributes
-        return matmul(x, weight.t(), bias)
+        ctx.exchange = exchange
+        return matmul(exchange.start_gather(x)(), weight.t(), bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        x_needs, weight_needs, bias_needs = ctx.needs_input_grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), exchange = ctx.saved_tensors, ctx.exchange
+        x_needs, weight_needs, bias_needs, _ = ctx.needs_input_grad
+        grad_bias = grad.sum(0) if bias_needs else None
         if torch.is_grad_enabled():  # `create_graph=True`: the gradient must be differentiable
-            return grad @ weight, grad.t() @ x, grad.sum(0) if bias_needs else None
-        grad_x = matmul(grad, weight) if x_needs else None
+            if exchange is not NO_EXCHANGE:
+                raise NotImplementedError("create_graph=True needs a tensor-parallel size of 1")
+            return grad @ weight, grad.t() @ x, grad_bias, None
+
+        buffer = buffered_gradient(ctx.parameter) if weight_needs else None
+        gather_later = not weight_needs or (buffer is not None and is_deferring())
+        whole_x = (lambda: exchange.start_gather(x)()) if gather_later else exchange.start_gather(x)
+        grad_x = exchange.start_reduce(matmul(grad, weight)) if x_needs else lambda: None
         grad_weight = None
-        if weight_needs:
-            if (buffer := buffered_gradient(ctx.parameter)) is not None:
-                add_matmul_(buffer, grad.t(), x)
-            else:
-                grad_weight = matmul(grad.t(), x)
-        return grad_x, grad_weight, grad.sum(0) if bias_needs else None
+        if buffer is not None:
+            now_or_later(ctx.parameter, lambda: add_matmul_(buffer, grad.t(), whole_x()))
+        elif weight_needs:
+            grad_weight = matmul(grad.t(), whole_x())
+        return grad_x(), grad_weight, grad_bias, None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, over the last axis of `x`."""
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, exchange: InputExchange = NO_EXCHANGE
+) -> Tensor:
+    """`x @ weight.T + bias`, over the last axis of `x`. An exchange may lengthen its first."""
+    rows = x.reshape(-1, x.shape[-1])
     # Not under a mere `no_grad`: a pass that is recomputed later must round in the same way.
-    product = inference_linear if torch.is_inference_mode_enabled() else _Linear.apply
-    output = product(x.reshape(-1, x.shape[-1]), weight, bias)
-    return output.view(*x.shape[:-1], weight.shape[0])
+    if torch.is_inference_mode_enabled():
+        output = inference_linear(exchange.start_gather(rows)(), weight, bias)
+    else:
+        output = _Linear.apply(rows, weight, bias, exchange)
+    leading = x.shape[:-1] if len(output) == len(rows) else (-1, *x.shape[1:-1])
+    return output.view(*leading, weight.shape[0])
 
 
 class _Embedding(torch.autograd.Function):

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megatron.kernels.linear import buffered_gradient
+from megatron.kernels.gradients import buffered_gradient, now_or_later
+from megatron.kernels.linear import NO_EXCHANGE, InputExchange
 from megatron.kernels.matmul import add_matmul_, matmul
 
 MAX_KEPT_LOGIT_BYTES = 2**30
@@ -61,7 +63,7 @@ def _row_blocks(logits: Tensor) -> list[slice]:
 
 def _slices(length: int, step: int) -> list[slice]:
     step = max(1, step)
-    return [slice(start, start + step) for start in range(0, length, step)]
+    return [slice(start, start + step) for start in range(0, max(1, length), step)]
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -101,22 +103,24 @@ class _Targets:
             [largest, total, picked, self.held, summed, torch.full_like(total, real)], 1
         )
 
-    def loss(self, statistics: Tensor) -> tuple[Tensor, Tensor]:
+    def loss(self, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Join all shards' statistics, in one collective.
 
-        Returns the losses, and for `gradient` each token's log Σ exp(logit) and vocabulary size.
+        Returns the losses; whether each target has the largest logit; and for `gradient`, each
+        token's log Σ exp(logit) and vocabulary size.
         """
         largest, total, picked, held, summed, real = self.shard.stack(statistics).unbind(-1)
         overall, vocab_size = largest.amax(0), real.sum(0)  # from [shards, tokens]
         log_total = (total * (largest - overall).exp()).sum(0).log()
         normalizer = log_total + overall
-        loss = log_total + torch.where(held.any(0), overall - picked.sum(0), 0)
+        is_known, shortfall = held.any(0), overall - picked.sum(0)
+        loss = log_total + torch.where(is_known, shortfall, 0)
         smoothing, z_loss = self.regularizers
         if smoothing:
             loss = torch.lerp(loss, normalizer - summed.sum(0) / vocab_size, smoothing)
         if z_loss:
             loss = loss + z_loss * normalizer.square()
-        return loss, torch.stack([normalizer, vocab_size], dim=1)
+        return loss, is_known & (shortfall == 0), torch.stack([normalizer, vocab_size], dim=1)
 
     def gradient(self, out: Tensor, logits: Tensor, joined: Tensor, grad: Tensor) -> Tensor:
         """Write `(softmax - target distribution) * grad` to `out`, which may be `logits` itself."""
@@ -137,7 +141,7 @@ class _Targets:
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: _Targets) -> Tensor:
-        loss, joined = targets.loss(targets.statistics(logits))
+        loss, _, joined = targets.loss(targets.statistics(logits))
         ctx.save_for_backward(logits, joined)
         ctx.targets = targets
         return loss
@@ -159,44 +163,73 @@ def cross_entropy(
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: _Targets) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: _Targets,
+        exchange: InputExchange,
+    ) -> tuple[Tensor, Tensor]:
         rows_that_fit = MAX_KEPT_LOGIT_BYTES // (len(weight) * x.element_size())
         keep = len(x) <= rows_that_fit
         ctx.pieces = _slices(len(x), rows_that_fit if keep else rows_that_fit // 4)
         statistics = []
         for rows in ctx.pieces:
-            logits = targets.shard.mask_padding_(matmul(x[rows], weight.t()))
+            logits = targets.shard.mask_padding_(matmul(x[rows], weight.t(), bias))
             statistics.append(targets[rows].statistics(logits))
-        loss, joined = targets.loss(torch.cat(statistics))
-        ctx.save_for_backward(x, weight, joined)
-        ctx.parameter, ctx.targets, ctx.logits = weight, targets, logits if keep else None
-        return loss
+        loss, hits, joined = targets.loss(torch.cat(statistics))
+        ctx.save_for_backward(x, weight, bias, joined)
+        ctx.parameter, ctx.targets, ctx.exchange = weight, targets, exchange
+        ctx.logits = logits if keep else None
+        ctx.mark_non_differentiable(hits)
+        return loss, hits
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, joined = ctx.saved_tensors
-        grad_x, shard = torch.empty_like(x), ctx.targets.shard
-        buffer = total = buffered_gradient(ctx.parameter) if ctx.needs_input_grad[1] else None
-        if buffer is None and ctx.needs_input_grad[1]:
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, joined = ctx.saved_tensors
+        _, weight_needs, bias_needs = ctx.needs_input_grad[:3]
+        grad_x, shard = x.new_empty(x.shape), ctx.targets.shard
+        buffer = total = buffered_gradient(ctx.parameter) if weight_needs else None
+        if buffer is None and weight_needs:
             total = torch.zeros_like(weight, dtype=joined.dtype)
+        grad_bias = joined.new_zeros(len(weight)) if bias_needs else None
         for rows in ctx.pieces:
             # Their gradient overwrites the kept logits, so a second backward pass makes them anew.
             logits, ctx.logits = ctx.logits, None
             if logits is None:
-                logits = shard.mask_padding_(matmul(x[rows], weight.t()))
+                logits = shard.mask_padding_(matmul(x[rows], weight.t(), bias))
             ctx.targets[rows].gradient(logits, logits, joined[rows], grad[rows, None])
             logits[:, shard.real :] = 0
             grad_x[rows] = matmul(logits, weight)
-            if total is not None:
+            if rows is ctx.pieces[-1]:
+                reduced = ctx.exchange.start_reduce(grad_x)
+            if grad_bias is not None:
+                grad_bias += logits.sum(0)
+            if buffer is not None and len(ctx.pieces) == 1:
+                now_or_later(ctx.parameter, partial(add_matmul_, buffer, logits.t(), x))
+            elif total is not None:
                 add_matmul_(total, logits.t(), x[rows])
         grad_weight = total.to(weight.dtype) if buffer is None and total is not None else None
-        return grad_x, grad_weight, None
+        grad_bias = None if grad_bias is None else grad_bias.to(bias.dtype)
+        return reduced(), grad_weight, grad_bias, None, None
 
 
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, target: Tensor, shard: VocabShard, regularizers: Regularizers = _NONE
-) -> Tensor:
-    """`cross_entropy(x @ weight.T)`, holding at most one copy of the logits, in the type of `x`."""
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    shard: VocabShard,
+    regularizers: Regularizers = _NONE,
+    bias: Tensor | None = None,
+    exchange: InputExchange = NO_EXCHANGE,
+) -> tuple[Tensor, Tensor]:
+    """`cross_entropy(x @ weight.T + bias)`, and whether each target has the largest logit.
+
+    It holds at most one copy of the logits, in the type of `x`, which must be whole on every rank.
+    """
     targets = _Targets(*shard.locate(target, len(weight)), shard, regularizers)
-    return _LinearCrossEntropy.apply(x.reshape(-1, x.shape[-1]), weight, targets).view(target.shape)
+    rows = x.reshape(-1, x.shape[-1])
+    loss, hits = _LinearCrossEntropy.apply(rows, weight, bias, targets, exchange)
+    return loss.view(target.shape), hits.view(target.shape)

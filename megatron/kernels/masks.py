@@ -67,6 +67,12 @@ class AttentionMask:
         hidden = hidden.expand(-1, -1, length, -1)
         return cls(hidden=hidden, blind=hidden.all(-1, keepdim=True))
 
+    @classmethod
+    def of_padding(cls, real: Tensor) -> AttentionMask:
+        """Hide the keys where `real` `[batch, length]` is False, unless that would hide all."""
+        hidden = ~real & real.any(1, keepdim=True)
+        return cls(hidden=hidden[:, None, None].expand(-1, -1, real.shape[1], -1))
+
     def bias(self, dtype: torch.dtype) -> Tensor | None:
         """What to add to the scores: -inf, because a high score could outweigh anything finite.
 

@@ -1,5 +1,6 @@
 """The models, and the wrappers that training puts around them."""
 
+from megatron.model.bert_model import BertModel
 from megatron.model.config import TransformerConfig
 from megatron.model.distributed import DistributedDataParallel
 from megatron.model.gpt_model import GPTModel
@@ -8,6 +9,7 @@ from megatron.model.layers import LayerNorm
 from megatron.model.module import Float16Module
 
 __all__ = [
+    "BertModel",
     "DistributedDataParallel",
     "Float16Module",
     "GPTModel",

@@ -1,4 +1,4 @@
-"""Everything that defines a transformer, apart from how it is spread over ranks."""
+"""Everything that defines a transformer, and how it trades time for memory."""
 
 from argparse import Namespace
 from dataclasses import dataclass, fields
@@ -26,6 +26,8 @@ class TransformerConfig:
     """The rows that exist: a multiple of the tensor size."""
     activation: str = "gelu_tanh"
     """A key of `megatron.model.activations.ACTIVATIONS`."""
+    head_activation: str = "gelu"
+    """The same, for BERT's masked-token head."""
     num_query_groups: int | None = None
     """The number of key and value heads. None gives every head its own."""
     position_embedding_type: str = "learned_absolute"
@@ -36,6 +38,7 @@ class TransformerConfig:
     add_qkv_bias: bool = False
     qk_layernorm: bool = False
     untie_embeddings_and_output_weights: bool = False
+    post_norm: bool = False
     label_smoothing: float = 0.0
     z_loss_coeff: float = 0.0
     layernorm_epsilon: float = 1e-5
@@ -49,6 +52,11 @@ class TransformerConfig:
     checkpoint_num_layers: int | None = None
     """How many layers are recomputed together. None keeps all activations."""
     distribute_checkpointed_activations: bool = False
+    recompute_attention: bool = False
+    """Whether the backward pass computes attention's scores again."""
+    sequence_parallel: bool = False
+    pipeline_layers: tuple[int, ...] | None = None
+    """The number of layers on each stage. None shares them out evenly."""
 
     @classmethod
     def from_args(cls, args: Namespace | None = None) -> "TransformerConfig":
@@ -62,14 +70,16 @@ class TransformerConfig:
                 "--tokenizer-type: NullTokenizer with --vocab-size N suits data that is ids."
             )
         padded = args.padded_vocab_size
+        whole_layers = args.checkpoint_activations or args.recompute_granularity == "full"
         derived: dict[str, Any] = {
             "vocab_size": min(args.trained_vocab_size or padded, padded),
             "activation": activation_name(args),
             "num_query_groups": args.num_query_groups if args.group_query_attention else None,
             "rope_scaling_factor": args.rope_scaling_factor if args.use_rope_scaling else None,
-            "checkpoint_num_layers": args.checkpoint_num_layers
-            if args.checkpoint_activations
-            else None,
+            "head_activation": head_activation_name(args),
+            "checkpoint_num_layers": args.checkpoint_num_layers if whole_layers else None,
+            "recompute_attention": args.recompute_granularity == "selective",
+            "pipeline_layers": None,
         }
         as_given = (field.name for field in fields(cls) if field.name not in derived)
         return cls(**{name: getattr(args, name) for name in as_given}, **derived)
@@ -80,5 +90,12 @@ def activation_name(args: Namespace) -> str:
     if args.swiglu:
         return "swiglu"
     if args.bias_gelu_fusion or args.openai_gelu:
+        return "gelu_tanh"
+    return "gelu_onnx" if args.onnx_safe else "gelu"
+
+
+def head_activation_name(args: Namespace) -> str:
+    """v2.5 never fused the GELU of BERT's head."""
+    if args.openai_gelu:
         return "gelu_tanh"
     return "gelu_onnx" if args.onnx_safe else "gelu"

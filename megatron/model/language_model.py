@@ -13,10 +13,11 @@ from megatron.kernels.masks import causal_mask
 from megatron.model.cache import Past, past_length
 from megatron.model.config import TransformerConfig
 from megatron.model.enums import AttnMaskType
-from megatron.model.layers import Dropout, LookupTable
+from megatron.model.layers import LookupTable, stream_dropout, stream_norm
 from megatron.model.module import word_embedding
 from megatron.model.rotary import Rotation
 from megatron.model.state_dicts import NestedStateModule
+from megatron.model.stream import Stream
 from megatron.model.transformer import ParallelTransformer, Positions, Projections
 from megatron.model.utils import get_linear_layer, init_method_normal, scaled_init_method_normal
 from megatron.mpu.cross_entropy import vocab_parallel_logits
@@ -51,18 +52,24 @@ class Embedding(nn.Module):
         self.tokentype_embeddings = (
             LookupTable(num_tokentypes, width, init, dtype) if num_tokentypes else None
         )
-        self.embedding_dropout = Dropout(config.hidden_dropout, "embedding")
+        self.layernorm = stream_norm(config) if config.post_norm else nn.Identity()
+        self.embedding_dropout = stream_dropout(config, "embedding")
 
     def forward(
-        self, input_ids: Tensor, position_ids: Tensor, tokentype_ids: Tensor | None = None
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        tokentype_ids: Tensor | None = None,
+        stream: Stream | None = None,
     ) -> Tensor:
+        stream = stream or Stream((input_ids.shape[1], len(input_ids)))
         x = self.word_embeddings(input_ids)
         if self.position_embeddings is not None:
             x = x + self.position_embeddings(position_ids)
         if tokentype_ids is not None:
             assert self.tokentype_embeddings is not None, "this model has no token types"
             x = x + self.tokentype_embeddings(tokentype_ids)
-        x = self.embedding_dropout(x.transpose(0, 1).contiguous())
+        x = self.embedding_dropout(self.layernorm(stream.enter(x.transpose(0, 1))))
         return x.float() if self.fp32_residual_connection else x
 
 
@@ -80,7 +87,7 @@ class Pooler(nn.Module):
 
 
 class TransformerLanguageModel(NestedStateModule):
-    """One stage of the body. The last returns `[b, s, h]`, and the others `[s, b, h]`."""
+    """One stage of the body. The last returns `[b, s, h]`, and the others their `Stream`."""
 
     path = "language_model"
 
@@ -118,33 +125,54 @@ class TransformerLanguageModel(NestedStateModule):
         layer_past: Sequence[Past] | None = None,
         get_key_value: bool = False,
         pooling_sequence_index: int = 0,
+        real_tokens: Tensor | None = None,
     ) -> Any:
-        """The mask is True where a key is hidden. With None, the model's mask type decides."""
-        if self.pre_process:
-            x = self.embedding(enc_input_ids, enc_position_ids, tokentype_ids)
-        else:
-            assert self.input_tensor is not None, "call set_input_tensor() on this stage first"
-            x = self.input_tensor
+        """The mask is True where a key is hidden. With None, the model's mask type decides.
 
-        mask = self._mask(enc_attn_mask, x, past=past_length(layer_past[0]) if layer_past else 0)
+        `real_tokens` `[b, s]` is False at padding, and takes the place of a padding mask. The
+        layers then spend no work on padding, and its outputs are zeros.
+        """
+        assert self.pre_process or self.input_tensor is not None, "call set_input_tensor() first"
+        stream = self._stream(enc_input_ids, real_tokens)
+        x = self.input_tensor
+        if self.pre_process:
+            x = self.embedding(enc_input_ids, enc_position_ids, tokentype_ids, stream)
+        assert x is not None
+
+        if real_tokens is None:
+            past = past_length(layer_past[0]) if layer_past else 0
+            mask = self._mask(enc_attn_mask, stream.grid[0], past, x.device)
+        else:
+            assert enc_attn_mask is None and self.mask_type is AttnMaskType.padding
+            mask = AttentionMask.of_padding(real_tokens) if stream.has_padding else AttentionMask()
         rotates = self.config.position_embedding_type == "rope"
-        positions = Positions(mask, Rotation.of(enc_position_ids, self.config) if rotates else None)
+        rotation = Rotation.of(enc_position_ids, self.config) if rotates else None
+        positions = Positions(stream, mask, rotation)
         if layer_past is None and not get_key_value:
             x, presents = self.encoder(x, positions), None
         else:
             x, presents = self.encoder.forward_with_cache(x, positions, layer_past)
         if self.post_process:
-            x = x.transpose(0, 1).contiguous()
+            x = stream.leave(x).transpose(0, 1).contiguous()
         output = [x, presents] if get_key_value else x
         return output if self.pooler is None else (output, self.pooler(x, pooling_sequence_index))
 
-    def _mask(self, given: Tensor | None, x: Tensor, past: int) -> AttentionMask:
+    def _stream(self, ids: Tensor | None, real_tokens: Tensor | None) -> Stream:
+        split, received = self.config.sequence_parallel, self.input_tensor
+        if received is not None and not (self.pre_process or split) and real_tokens is None:
+            return Stream((len(received), received.shape[1]))
+        assert ids is not None, "every stage needs the ids, for their shape"
+        return Stream.of((ids.shape[1], len(ids)), real_tokens, split, ids.device)
+
+    def _mask(
+        self, given: Tensor | None, length: int, past: int, on: torch.device
+    ) -> AttentionMask:
         causal = self.mask_type is AttnMaskType.causal
         if given is None and causal and past:
-            if len(x) == 1:
+            if length == 1:
                 return AttentionMask()  # the newest position sees all that there are
-            given = causal_mask(past + len(x), x.device)
-        return AttentionMask(causal) if given is None else AttentionMask.of(given, len(x), past)
+            given = causal_mask(past + length, on)
+        return AttentionMask(causal) if given is None else AttentionMask.of(given, length, past)
 
 
 def get_language_model(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron import device, kernels, mpu
+from megatron.model.config import TransformerConfig
 from megatron.mpu.initialization import InitMethod
 from megatron.mpu.random import draw_seed
 
@@ -30,7 +31,7 @@ class LayerNorm(nn.LayerNorm):
         self.split_input = split_input
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = (_shared(tensor, self.split_input) for tensor in (self.weight, self.bias))
+        weight, bias = _shared(self.split_input, self.weight, self.bias)
         return kernels.layer_norm(input, weight, bias, self.eps)
 
 
@@ -51,14 +52,28 @@ class RMSNorm(nn.RMSNorm):
         self.split_input = split_input
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.rms_norm(x, _shared(self.weight, self.split_input), self.eps)
+        (weight,) = _shared(self.split_input, self.weight)
+        return kernels.rms_norm(x, weight, self.eps)
 
 
 NORMS: dict[str, type[LayerNorm | RMSNorm]] = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
 
 
-def _shared(parameter: Tensor, split_input: bool) -> Tensor:
-    return mpu.copy_to_tensor_model_parallel_region(parameter) if split_input else parameter
+def _shared(split_input: bool, *parameters: Tensor) -> Sequence[Tensor]:
+    """Stacked, so that one collective sums their gradients."""
+    if not split_input or mpu.get_tensor_model_parallel_world_size() == 1:
+        return parameters
+    return mpu.copy_to_tensor_model_parallel_region(torch.stack(parameters)).unbind()
+
+
+def stream_norm(config: TransformerConfig) -> nn.Module:
+    """A norm of the residual stream."""
+    return NORMS[config.normalization](
+        config.hidden_size,
+        config.layernorm_epsilon,
+        params_dtype=config.params_dtype,
+        split_input=config.sequence_parallel,
+    )
 
 
 class Dropout(nn.Module):
@@ -76,6 +91,10 @@ class Dropout(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return kernels.dropout_add(x, residual, *self.draw())
+
+
+def stream_dropout(config: TransformerConfig, site: str) -> Dropout:
+    return Dropout(config.hidden_dropout, site, split=config.sequence_parallel)
 
 
 class LookupTable(nn.Module):

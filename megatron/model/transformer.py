@@ -1,4 +1,4 @@
-"""The pre-norm transformer: attention, MLP, layer, and one stage's stack of layers.
+"""The transformer: attention, MLP, layer, and one stage's stack of layers.
 
 Shapes use s for the sequence, b for the micro-batch, h for the hidden size, n for this rank's
 heads and d for the width of a head.
@@ -16,8 +16,9 @@ from megatron.kernels import AttentionMask
 from megatron.model.activations import ACTIVATIONS
 from megatron.model.cache import KeyValue, Past, extended
 from megatron.model.config import TransformerConfig
-from megatron.model.layers import NORMS, Dropout
+from megatron.model.layers import NORMS, Dropout, stream_dropout, stream_norm
 from megatron.model.rotary import Rotation
+from megatron.model.stream import Stream
 from megatron.mpu import groups
 from megatron.mpu.initialization import InitMethod
 from megatron.pipeline.partition import stage_layers
@@ -41,6 +42,7 @@ class Projections:
             init_method=self.init_method,
             params_dtype=self.config.params_dtype,
             perform_initialization=False,
+            sequence_parallel=self.config.sequence_parallel,
         )
 
     def to_residual(self, features: int) -> mpu.RowParallelLinear:
@@ -52,6 +54,7 @@ class Projections:
             init_method=self.output_init_method,
             params_dtype=self.config.params_dtype,
             perform_initialization=False,
+            sequence_parallel=self.config.sequence_parallel,
         )
 
 
@@ -59,16 +62,17 @@ class Projections:
 class Positions:
     """What attention needs to know of a microbatch's positions. A stage's layers all share it."""
 
+    stream: Stream
     mask: AttentionMask
     rotation: Rotation | None = None
 
 
-def _norm(config: TransformerConfig, of_heads: bool = False) -> nn.Module:
+def _head_norm(config: TransformerConfig) -> nn.Module:
     return NORMS[config.normalization](
-        config.kv_channels if of_heads else config.hidden_size,
+        config.kv_channels,
         config.layernorm_epsilon,
         params_dtype=config.params_dtype,
-        split_input=of_heads,
+        split_input=True,
     )
 
 
@@ -84,27 +88,29 @@ class ParallelAttention(nn.Module):
         all_groups = config.num_query_groups or heads
         self.groups = mpu.divide(all_groups, mpu.get_tensor_model_parallel_world_size())
         self.heads_in_group = mpu.divide(heads, all_groups)
+        self.keep_scores = not config.recompute_attention
         has_bias = config.add_bias_linear or config.add_qkv_bias
         self.query_key_value = make.from_residual((heads + 2 * all_groups) * width, has_bias)
-        self.q_layernorm = _norm(config, of_heads=True) if config.qk_layernorm else None
-        self.k_layernorm = _norm(config, of_heads=True) if config.qk_layernorm else None
+        self.q_layernorm = _head_norm(config) if config.qk_layernorm else None
+        self.k_layernorm = _head_norm(config) if config.qk_layernorm else None
         self.attention_dropout = Dropout(config.attention_dropout, f"{number}.scores", split=True)
         self.dense = make.to_residual(heads * width)
 
     def forward(
         self, x: Tensor, positions: Positions, past: Past | None = None
     ) -> tuple[Tensor, KeyValue]:
-        query, key, value = self._project(x, positions.rotation)
+        query, key, value = self._project(x, positions)
         if past is not None:
             key, value = extended(past, key, value)
         q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))  # [b, n, s, d]
-        context = kernels.attention(q, k, v, positions.mask, *self.attention_dropout.draw())
-        output, _ = self.dense(context.permute(2, 0, 1, 3).flatten(2))
+        rate, seed = self.attention_dropout.draw()
+        context = kernels.attention(q, k, v, positions.mask, rate, seed, self.keep_scores)
+        output, _ = self.dense(positions.stream.from_grid(context.permute(2, 0, 1, 3).flatten(2)))
         return output, (key, value)
 
-    def _project(self, x: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor, positions: Positions) -> tuple[Tensor, Tensor, Tensor]:
         """Queries `[s, b, n, d]`, and keys and values `[s, b, groups, d]`."""
-        mixed, _ = self.query_key_value(x)
+        mixed, rotation = positions.stream.to_grid(self.query_key_value(x)[0]), positions.rotation
         mixed = mixed.unflatten(-1, (self.groups, self.heads_in_group + 2, -1))
         query, key, value = (t.flatten(2, 3) for t in mixed.split([self.heads_in_group, 1, 1], 3))
         if self.q_layernorm is not None and self.k_layernorm is not None:
@@ -129,18 +135,25 @@ class ParallelMLP(nn.Module):
         return output
 
 
-class ParallelTransformerLayer(nn.Module):
+class _Layer(nn.Module):
     """`number` counts the layers of the whole model, from 0."""
 
     def __init__(self, config: TransformerConfig, make: Projections, number: int) -> None:
         super().__init__()
-        self.residual_follows_norm = config.apply_residual_connection_post_layernorm
-        self.input_layernorm = _norm(config)
+        if not config.post_norm:
+            self.input_layernorm = stream_norm(config)
         self.self_attention = ParallelAttention(config, make, number)
-        self.attention_output_dropout = Dropout(config.hidden_dropout, f"{number}.attention")
-        self.post_attention_layernorm = _norm(config)
+        self.attention_output_dropout = stream_dropout(config, f"{number}.attention")
+        self.post_attention_layernorm = stream_norm(config)
         self.mlp = ParallelMLP(config, make)
-        self.mlp_output_dropout = Dropout(config.hidden_dropout, f"{number}.mlp")
+        self.mlp_output_dropout = stream_dropout(config, f"{number}.mlp")
+        if config.post_norm:
+            self.post_mlp_layernorm = stream_norm(config)
+        self.residual_follows_norm = config.apply_residual_connection_post_layernorm
+
+
+class ParallelTransformerLayer(_Layer):
+    """Normalizes the input of each branch."""
 
     def forward(
         self, x: Tensor, positions: Positions, past: Past | None = None
@@ -156,6 +169,17 @@ class ParallelTransformerLayer(nn.Module):
         return normed.to(x.dtype) if self.residual_follows_norm else x
 
 
+class PostNormLayer(_Layer):
+    """Normalizes each sum of a branch and its input, as the original BERT does."""
+
+    def forward(
+        self, x: Tensor, positions: Positions, past: Past | None = None
+    ) -> tuple[Tensor, KeyValue]:
+        attended, present = self.self_attention(x, positions, past)
+        x = self.post_attention_layernorm(self.attention_output_dropout(attended, residual=x))
+        return self.post_mlp_layernorm(self.mlp_output_dropout(self.mlp(x), residual=x)), present
+
+
 class StageLayers(nn.ModuleList):
     """Layers numbered from 0, as in v2.5, that know their numbers in the whole model."""
 
@@ -166,25 +190,27 @@ class StageLayers(nn.ModuleList):
 
 
 class ParallelTransformer(nn.Module):
-    """The current stage's layers, and on the last stage the final norm. Works on `[s, b, h]`."""
+    """The current stage's layers, and on the last stage the final norm. Works on a `Stream`."""
 
     def __init__(self, config: TransformerConfig, make: Projections, post_process: bool) -> None:
         super().__init__()
         self.config = config
         numbers = stage_layers(config.num_layers, groups.get_stage(), groups.get_num_stages())
-        self.layers = StageLayers(ParallelTransformerLayer(config, make, n) for n in numbers)
+        layer = PostNormLayer if config.post_norm else ParallelTransformerLayer
+        self.layers = StageLayers(layer(config, make, number) for number in numbers)
         self.layers.first = numbers.start
-        self.final_layernorm = _norm(config) if post_process else nn.Identity()
+        has_norm = post_process and not config.post_norm
+        self.final_layernorm = stream_norm(config) if has_norm else nn.Identity()
 
     def forward(self, x: Tensor, positions: Positions) -> Tensor:
         layers, together = list(self.layers), self.config.checkpoint_num_layers
         if together is None or not torch.is_grad_enabled():
             return self.final_layernorm(_run(layers, positions, x))
+        # Under sequence parallelism the inputs are slices already.
+        distribute = self.config.distribute_checkpointed_activations and not positions.stream.split
         for start in range(0, len(layers), together):
             segment = partial(_run, layers[start : start + together], positions)
-            x = mpu.checkpoint(
-                segment, x, distribute=self.config.distribute_checkpointed_activations
-            )
+            x = mpu.checkpoint(segment, x, distribute=distribute)
         return self.final_layernorm(x)
 
     def forward_with_cache(

@@ -5,6 +5,7 @@ from torch import Tensor
 from megatron import kernels
 from megatron.fallback import global_args
 from megatron.mpu import mappings
+from megatron.mpu.exchanges import input_exchange
 from megatron.mpu.groups import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 
 
@@ -46,12 +47,26 @@ def vocab_parallel_output_loss(
     target: Tensor,
     vocab_size: int | None = None,
     regularizers: kernels.Regularizers | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The same loss from hidden states `[..., h]`, fused with the output layer `weight`."""
-    hidden = mappings.copy_to_tensor_model_parallel_region(hidden)
-    shard = _shard(len(weight), vocab_size)
+    return vocab_parallel_output_loss_and_hits(
+        hidden, weight, target, vocab_size, regularizers, bias
+    )[0]
+
+
+def vocab_parallel_output_loss_and_hits(
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    vocab_size: int | None = None,
+    regularizers: kernels.Regularizers | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """That loss, and whether no token has a larger logit than the target."""
+    shard, regularizers = _shard(len(weight), vocab_size), regularizers or kernels.Regularizers()
     return kernels.linear_cross_entropy(
-        hidden, weight, target, shard, regularizers or kernels.Regularizers()
+        hidden, weight, target, shard, regularizers, bias, input_exchange()
     )
 
 
@@ -59,5 +74,5 @@ def vocab_parallel_logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None = None, vocab_size: int | None = None
 ) -> Tensor:
     """This rank's logits. Those of padding rows, from `vocab_size` on, give no probability."""
-    hidden = mappings.copy_to_tensor_model_parallel_region(hidden)
-    return _shard(len(weight), vocab_size).mask_padding_(kernels.linear(hidden, weight, bias))
+    logits = kernels.linear(hidden, weight, bias, input_exchange())
+    return _shard(len(weight), vocab_size).mask_padding_(logits)

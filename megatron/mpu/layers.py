@@ -12,6 +12,7 @@ from megatron import device, kernels
 from megatron.errors import UsageError
 from megatron.fallback import global_args
 from megatron.mpu import mappings
+from megatron.mpu.exchanges import input_exchange
 from megatron.mpu.groups import (
     get_tensor_model_parallel_rank,
     get_tensor_model_parallel_world_size,
@@ -85,7 +86,10 @@ class VocabParallelEmbedding(nn.Module):
 
 
 class ColumnParallelLinear(nn.Module):
-    """`x Wᵀ + b`, with the output features split. Returns `(output, bias if it was not added)`."""
+    """`x Wᵀ + b`, with the output features split. Returns `(output, bias if it was not added)`.
+
+    With `sequence_parallel`, the input is this rank's slice of the first axis, and no more is kept.
+    """
 
     def __init__(
         self,
@@ -100,8 +104,10 @@ class ColumnParallelLinear(nn.Module):
         *,
         params_dtype: torch.dtype | None = None,
         perform_initialization: bool = True,
+        sequence_parallel: bool = False,
     ) -> None:
         super().__init__()
+        self.sequence_parallel = sequence_parallel
         self.input_size, self.output_size = input_size, output_size
         self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
         self.init_method = init_method
@@ -113,15 +119,17 @@ class ColumnParallelLinear(nn.Module):
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        input_ = mappings.copy_to_tensor_model_parallel_region(input_)
-        output = kernels.linear(input_, self.weight, added)
+        output = kernels.linear(input_, self.weight, added, input_exchange(self.sequence_parallel))
         if self.gather_output:
             output = mappings.gather_from_tensor_model_parallel_region(output)
         return output, returned
 
 
 class RowParallelLinear(nn.Module):
-    """`x Wᵀ + b`, with the input features split. Returns `(output, bias if it was not added)`."""
+    """`x Wᵀ + b`, with the input features split. Returns `(output, bias if it was not added)`.
+
+    With `sequence_parallel`, the output is this rank's slice of the first axis.
+    """
 
     def __init__(
         self,
@@ -136,8 +144,10 @@ class RowParallelLinear(nn.Module):
         *,
         params_dtype: torch.dtype | None = None,
         perform_initialization: bool = True,
+        sequence_parallel: bool = False,
     ) -> None:
         super().__init__()
+        self.sequence_parallel = sequence_parallel
         self.input_size, self.output_size = input_size, output_size
         self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
         self.init_method = init_method
@@ -153,6 +163,12 @@ class RowParallelLinear(nn.Module):
             return kernels.linear(input_, self.weight, added), returned
         if not self.input_is_parallel:
             input_ = mappings.scatter_to_tensor_model_parallel_region(input_)
-        partial = kernels.linear(input_, self.weight)
-        output = mappings.reduce_from_tensor_model_parallel_region(partial)
-        return (output if added is None else output + added), returned
+        if added is not None and get_tensor_model_parallel_rank() > 0:
+            # Zeros with the bias's gradient, which every rank then gets whole, with no collective.
+            added = added - added.detach()
+        partial = kernels.linear(input_, self.weight, added)
+        if not self.sequence_parallel:
+            return mappings.reduce_from_tensor_model_parallel_region(partial), returned
+        if returned is not None:
+            returned = mappings.copy_to_tensor_model_parallel_region(returned)
+        return mappings.reduce_scatter_sequence(partial), returned

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron.mpu.exchanges import SplitSequence
 from megatron.mpu.groups import (
     get_tensor_model_parallel_group,
     get_tensor_model_parallel_rank,
@@ -59,6 +60,19 @@ def _join(tensor: Tensor) -> Tensor:
     return torch.cat(stack_across_tensor_ranks(tensor).unbind(), dim=-1)
 
 
+def _slice_sequence(tensor: Tensor) -> Tensor:
+    parts = tensor.tensor_split(get_tensor_model_parallel_world_size())
+    return parts[get_tensor_model_parallel_rank()].clone(memory_format=torch.contiguous_format)
+
+
+def _join_sequence(tensor: Tensor) -> Tensor:
+    return SplitSequence().start_gather(tensor)()
+
+
+def _sum_and_slice_sequence(tensor: Tensor) -> Tensor:
+    return SplitSequence().start_reduce(tensor.clone(memory_format=torch.contiguous_format))()
+
+
 class _Mapping(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: _Step, backward: _Step) -> Tensor:
@@ -94,3 +108,18 @@ def scatter_to_tensor_model_parallel_region(input_: Tensor) -> Tensor:
 def gather_from_tensor_model_parallel_region(input_: Tensor) -> Tensor:
     """All ranks' slices, joined along the last axis."""
     return _map(input_, _join, _slice)
+
+
+def scatter_sequence(input_: Tensor) -> Tensor:
+    """This rank's slice of the first axis, which the tensor size must divide."""
+    return _map(input_, _slice_sequence, _join_sequence)
+
+
+def gather_sequence(input_: Tensor) -> Tensor:
+    """All ranks' slices, joined along the first axis, for work that every rank does alike."""
+    return _map(input_, _join_sequence, _slice_sequence)
+
+
+def reduce_scatter_sequence(input_: Tensor) -> Tensor:
+    """This rank's slice of the first axis of the sum over the tensor ranks."""
+    return _map(input_, _sum_and_slice_sequence, _join_sequence)

@@ -62,7 +62,7 @@ def test_tied_embedding_and_fused_loss(limit, dtype, monkeypatch):
 
     def tuned(weight):
         x = kernels.embedding(here, weight)
-        return kernels.linear_cross_entropy(x, weight, here.flip(1), VocabShard(0, 50))
+        return kernels.linear_cross_entropy(x, weight, here.flip(1), VocabShard(0, 50))[0]
 
     def twin(weight):
         return plain.linear_cross_entropy(weight[ids], weight, ids.flip(1), 50)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from megatron import kernels
 from megatron.distributed import GradientBuffer, main_gradient
-from megatron.kernels.linear import buffered_gradient
+from megatron.kernels.gradients import buffered_gradient
 from megatron.kernels.matmul import add_matmul_, matmul
 from tests.kernels.support import DTYPES, assert_near, assert_twins, randn
 
@@ -12,7 +12,7 @@ IDS = torch.tensor([[3, 0, 3, 3], [9, 3, 1, 0]])
 USES = {
     "linear": lambda x, weight: kernels.linear(x, weight),
     "embedding": lambda x, weight: kernels.embedding(IDS, weight) * x,
-    "loss": lambda x, w: kernels.linear_cross_entropy(x, w, IDS, kernels.VocabShard(0, 10)),
+    "loss": lambda x, w: kernels.linear_cross_entropy(x, w, IDS, kernels.VocabShard(0, 10))[0],
 }
 
 

@@ -23,7 +23,7 @@ def inputs(dtype):
 @pytest.mark.parametrize("real", [50, 64])
 def test_fused_loss_equals_the_plain_one(real, dtype, logits):
     output = assert_twins(
-        lambda x, weight: linear_cross_entropy(x, weight, TARGET, VocabShard(0, real)),
+        lambda x, weight: linear_cross_entropy(x, weight, TARGET, VocabShard(0, real))[0],
         lambda x, weight: plain.linear_cross_entropy(x, weight, TARGET, real),
         inputs(dtype),
     )
@@ -36,7 +36,7 @@ def test_fused_loss_adds_to_the_buffer_and_leaves_padding_alone(dtype, logits):
     plain.linear_cross_entropy(x.double(), twin, TARGET, 50).sum().backward()
     GradientBuffer([weight.requires_grad_()])
     for _ in range(2):
-        linear_cross_entropy(x, weight, TARGET, VocabShard(0, 50)).sum().backward()
+        linear_cross_entropy(x, weight, TARGET, VocabShard(0, 50))[0].sum().backward()
     assert_near(weight.main_grad, 2 * twin.grad, dtype)
     assert not weight.main_grad[50:].any()
 
@@ -44,7 +44,7 @@ def test_fused_loss_adds_to_the_buffer_and_leaves_padding_alone(dtype, logits):
 def test_fused_loss_with_a_frozen_weight(logits):
     x, weight = inputs(torch.float32)
     assert_twins(
-        lambda x: linear_cross_entropy(x, weight, TARGET, VocabShard(0, 50)),
+        lambda x: linear_cross_entropy(x, weight, TARGET, VocabShard(0, 50))[0],
         lambda x: plain.linear_cross_entropy(x, weight.double(), TARGET, 50),
         [x],
     )
@@ -65,7 +65,7 @@ def test_loss_from_logits_equals_pytorch_and_leaves_them_alone(dtype, logits):
 def test_a_target_outside_the_vocabulary_counts_as_the_likeliest(target):
     """Whether or not it falls in the padding, whose size depends on the layout."""
     x, weight = inputs(torch.float32)
-    actual = linear_cross_entropy(x, weight, torch.full((3, 37), target), VocabShard(0, 50))
+    actual = linear_cross_entropy(x, weight, torch.full((3, 37), target), VocabShard(0, 50))[0]
     torch.testing.assert_close(actual, -(x @ weight[:50].T).log_softmax(-1).amax(-1))
 
 
@@ -77,7 +77,28 @@ def test_fused_loss_holds_at_most_one_copy_of_the_logits(limit, copies, dtype, m
     GradientBuffer([weight])
     one_copy = 512 * 2048 * dtype.itemsize
     with PeakBytes() as memory:
-        losses = linear_cross_entropy(x, weight, torch.arange(512), VocabShard(0, 2000))
+        losses = linear_cross_entropy(x, weight, torch.arange(512), VocabShard(0, 2000))[0]
         losses.sum().backward()
     assert 0.1 * one_copy < memory.peak < copies * one_copy
     assert memory.now < 0.05 * one_copy
+
+
+def test_fused_loss_takes_a_bias_and_tells_the_hits(dtype, logits):
+    def tuned(x, weight, bias):
+        return linear_cross_entropy(x, weight, TARGET, VocabShard(0, 50), bias=bias)
+
+    def textbook(x, weight, bias):
+        return F.cross_entropy(F.linear(x, weight, bias)[..., :50].mT, TARGET, reduction="none")
+
+    values = [*inputs(dtype), randn(64, dtype=dtype, seed=2)]
+    assert_twins(lambda *values: tuned(*values)[0], textbook, values)
+    wide = [value.double() for value in values]
+    hits = F.linear(*wide)[..., :50].argmax(-1) == TARGET
+    assert hits.any() and torch.equal(tuned(*wide)[1], hits)
+
+
+def test_fused_loss_of_no_tokens_has_gradients_of_zero():
+    x, weight, bias = (randn(*shape).requires_grad_() for shape in [(0, 24), (64, 24), (64,)])
+    losses, hits = linear_cross_entropy(x, weight, TARGET[0, :0], VocabShard(0, 50), bias=bias)
+    losses.sum().backward()
+    assert losses.shape == hits.shape == (0,) and not weight.grad.any() and not bias.grad.any()

@@ -1,10 +1,12 @@
 """Every flag that a user may give, by topic, in the order of `--help`."""
 
+from megatron.arguments.groups.bert import BERT
 from megatron.arguments.groups.checkpoints import CHECKPOINTS
 from megatron.arguments.groups.data import DATA, TOKENIZER
 from megatron.arguments.groups.faults import FAULTS
 from megatron.arguments.groups.hints import HINTS
 from megatron.arguments.groups.logs import LOGS
+from megatron.arguments.groups.memory import MEMORY
 from megatron.arguments.groups.model import ARCHITECTURE, MODEL
 from megatron.arguments.groups.optimization import LEARNING_RATE, OPTIMIZER, PRECISION
 from megatron.arguments.groups.parallelism import PARALLELISM
@@ -15,11 +17,13 @@ __all__ = ["FLAGS", "GROUPS"]
 GROUPS = (
     MODEL,
     ARCHITECTURE,
+    BERT,
     TRAINING,
     OPTIMIZER,
     LEARNING_RATE,
     PRECISION,
     PARALLELISM,
+    MEMORY,
     DATA,
     TOKENIZER,
     CHECKPOINTS,

@@ -114,6 +114,11 @@ ARCHITECTURE = Group(
                     "LayerNorm",
                     "The kind of every norm.",
                 ),
+                switch(
+                    "--post-norm",
+                    "Normalize the embeddings and each residual sum, as the original BERT does, "
+                    "instead of each branch's input and the last layer's output.",
+                ),
                 switch("--swiglu", "Gate the MLP with SiLU, instead of applying a GELU."),
                 switch(
                     "--group-query-attention", "Let groups of heads share their keys and values."

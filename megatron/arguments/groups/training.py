@@ -57,18 +57,5 @@ TRAINING = Group(
                 "batches.",
             )
         ),
-        switch(
-            "--checkpoint-activations",
-            "Keep only the layers' inputs, and run their forward pass again in the backward pass.",
-        ),
-        integer(
-            "--checkpoint-num-layers",
-            1,
-            "With --checkpoint-activations, keep one input for every N layers.",
-        ),
-        switch(
-            "--distribute-checkpointed-activations",
-            "With --checkpoint-activations, let each tensor rank keep a slice of those inputs.",
-        ),
     ),
 )

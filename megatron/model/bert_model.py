@@ -1,0 +1,211 @@
+"""BERT: the shared body with a padding mask, a masked-token head and a sentence-order head."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron import device, kernels, mpu
+from megatron.errors import UsageError
+from megatron.kernels import Regularizers
+from megatron.model.activations import ACTIVATIONS
+from megatron.model.config import TransformerConfig
+from megatron.model.enums import AttnMaskType
+from megatron.model.language_model import (
+    TransformerLanguageModel,
+    get_language_model,
+    parallel_lm_logits,
+)
+from megatron.model.layers import NORMS
+from megatron.model.module import word_embedding
+from megatron.model.state_dicts import NestedStateModule
+from megatron.model.utils import init_method_normal
+from megatron.mpu.cross_entropy import (
+    vocab_parallel_output_loss,
+    vocab_parallel_output_loss_and_hits,
+)
+from megatron.mpu.initialization import initialize_weights
+
+
+class Dense(nn.Module):
+    """A linear layer of the hidden state that every tensor rank holds whole."""
+
+    def __init__(self, config: TransformerConfig, features: int) -> None:
+        super().__init__()
+        self.init_method = init_method_normal(config.init_method_std)
+        self.weight = _zeros(config, features, config.hidden_size)
+        self.bias = _zeros(config, features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
+
+
+class BertLMHead(nn.Module):
+    """What comes between the body and the output layer, and that layer's bias."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        ranks = mpu.get_tensor_model_parallel_world_size()
+        # Split and padded as the embedding's rows are.
+        self.bias = _zeros(config, mpu.divide(config.padded_vocab_size, ranks))
+        mpu.set_tensor_model_parallel_attributes(self.bias, True, 0, 1)
+        self.bias.real_rows = config.vocab_size  # type: ignore[attr-defined]
+        self.dense = Dense(config, config.hidden_size)
+        self.activation = ACTIVATIONS[config.head_activation].function
+        self.layernorm = NORMS[config.normalization](
+            config.hidden_size, config.layernorm_epsilon, params_dtype=config.params_dtype
+        )
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.layernorm(self.activation(self.dense(hidden)))
+
+
+class BertModel(NestedStateModule):
+    """The current stage of a BERT model. Without `config`, the run's flags describe it."""
+
+    def __init__(
+        self,
+        num_tokentypes: int = 2,
+        add_binary_head: bool = True,
+        parallel_output: bool = True,
+        pre_process: bool = True,
+        post_process: bool = True,
+        config: TransformerConfig | None = None,
+    ) -> None:
+        config = config or TransformerConfig.from_args()
+        super().__init__(share_word_embeddings=not config.untie_embeddings_and_output_weights)
+        self.regularizers = Regularizers(config.label_smoothing, config.z_loss_coeff)
+        self.vocab_size = config.vocab_size
+        self.num_tokentypes, self.add_binary_head = num_tokentypes, add_binary_head
+        self.parallel_output = parallel_output
+        self.pre_process, self.post_process = pre_process, post_process
+        self.language_model, self._language_model_key = get_language_model(
+            num_tokentypes,
+            add_pooler=add_binary_head,
+            encoder_attn_mask_type=AttnMaskType.padding,
+            pre_process=pre_process,
+            post_process=post_process,
+            config=config,
+        )
+        if self.share_word_embeddings:
+            self.initialize_word_embeddings(init_method_normal, config)
+        elif post_process:
+            self.output_layer = word_embedding(config, init_method_normal(config.init_method_std))
+            initialize_weights(self.output_layer, config.seed, prefix="output_layer.")
+        if post_process:
+            self.lm_head = BertLMHead(config)
+            initialize_weights(self.lm_head, config.seed, prefix="lm_head.")
+        if post_process and add_binary_head:
+            self.binary_head = Dense(config, 2)
+            initialize_weights(self.binary_head, config.seed, prefix="binary_head.")
+
+    def output_weight(self) -> Tensor:
+        """On the last stage, this rank's rows of the matrix that gives the logits."""
+        return (
+            self.word_embeddings_weight()
+            if self.share_word_embeddings
+            else self.output_layer.weight
+        )
+
+    def set_input_tensor(self, input_tensor: Tensor | None) -> None:
+        self.language_model.set_input_tensor(input_tensor)
+
+    def forward(
+        self,
+        bert_model_input: Tensor,
+        attention_mask: Tensor,
+        tokentype_ids: Tensor | None = None,
+        lm_labels: Tensor | None = None,
+        return_hits: bool = False,
+    ) -> Any:
+        """All inputs are `[b, s]`, and the mask is 1 at real tokens and 0 at padding.
+
+        The last stage returns each token's loss `[b, s]`, or without labels the logits, and the
+        binary logits `[b, 2]` or None. A negative label costs no work and gives a loss of 0.
+        `return_hits` adds a third value `[b, s]`, True where the label is the likeliest token.
+        """
+        assert lm_labels is not None or not return_hits, "return_hits needs lm_labels"
+        output = encode(
+            self.language_model,
+            self.num_tokentypes,
+            bert_model_input,
+            attention_mask,
+            tokentype_ids,
+        )
+        if not self.post_process:
+            return output
+        hidden, pooled = output if self.add_binary_head else (output, None)
+        binary_logits = None if pooled is None else self.binary_head(pooled)
+        if lm_labels is None:
+            return self._logits(hidden), binary_logits
+        losses, *hits = self._score(hidden, lm_labels, return_hits)
+        return losses, binary_logits, *hits
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return parallel_lm_logits(
+            self.lm_head(hidden),
+            self.output_weight(),
+            self.parallel_output,
+            self.lm_head.bias,
+            self.vocab_size,
+        )
+
+    def _score(self, hidden: Tensor, labels: Tensor, with_hits: bool) -> list[Tensor]:
+        """Run the head on the labelled positions alone, and spread its results over `[b, s]`."""
+        chosen = (labels >= 0).flatten().nonzero().squeeze(1)
+        inputs = (
+            self.lm_head(hidden.flatten(0, 1).index_select(0, chosen)),
+            self.output_weight(),
+            labels.flatten()[chosen],
+            self.vocab_size,
+            self.regularizers if self.training else Regularizers(),
+        )
+        results = (
+            vocab_parallel_output_loss_and_hits(*inputs, bias=self.lm_head.bias)
+            if with_hits
+            else (vocab_parallel_output_loss(*inputs, bias=self.lm_head.bias),)
+        )
+        return [
+            values.new_zeros(labels.numel()).index_copy(0, chosen, values).view(labels.shape)
+            for values in results
+        ]
+
+
+def encode(
+    body: TransformerLanguageModel,
+    num_tokentypes: int,
+    ids: Tensor,
+    attention_mask: Tensor,
+    tokentype_ids: Tensor | None,
+) -> Any:
+    """Run one stage of BERT's body on padded sequences. Without token types, all are of type 0."""
+    if attention_mask.shape != ids.shape:
+        raise UsageError(
+            f"BERT's attention mask has shape {list(attention_mask.shape)}, and its tokens "
+            f"{list(ids.shape)}.\nGive a mask of the tokens' shape that is 1 at real tokens."
+        )
+    real = attention_mask > 0.5
+    positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    types = _token_types(tokentype_ids, real, num_tokentypes) if body.pre_process else None
+    return body(ids, positions, None, tokentype_ids=types, real_tokens=real)
+
+
+def _token_types(given: Tensor | None, real: Tensor, count: int) -> Tensor | None:
+    if given is None:
+        return torch.zeros_like(real, dtype=torch.int64) if count else None
+    types = given.masked_fill(~real, 0)  # v2.5's samples have the id of [PAD] there
+    outside = (types < 0) | (types >= max(count, 1))
+    if not types.is_cpu:
+        torch._assert_async(~outside.any(), "a token type is not one of the model's")
+    elif outside.any():
+        raise UsageError(
+            f"the batch has token type {int(types[outside][0])}, and the model has {count} "
+            "token types.\nGive the model more with --num-token-types, or pass tokentype_ids=None."
+        )
+    return types if count else None
+
+
+def _zeros(config: TransformerConfig, *shape: int) -> nn.Parameter:
+    return nn.Parameter(
+        torch.zeros(shape, dtype=config.params_dtype, device=device.for_parameters())
+    )

@@ -1,0 +1,68 @@
+"""Which tokens of a microbatch a rank's residual stream holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron.mpu import groups, mappings
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Attention works on the grid `[s, b, ...]`. All else in a layer treats each token by itself.
+
+    So the rest can work on a list of tokens, `[rows, 1, ...]`, that leaves out the padding. And
+    under sequence parallelism each tensor rank can take a slice of the first axis. A length that
+    the ranks do not divide becomes a list too, with spare rows that nothing reads.
+    """
+
+    grid: tuple[int, int]
+    split: bool = False
+    listed: Tensor | None = None
+    """The rows' places in the flattened grid. None if the stream is the grid."""
+    spare_rows: int = 0
+
+    @classmethod
+    def of(
+        cls, grid: tuple[int, int], real: Tensor | None, split: bool, device: torch.device
+    ) -> Stream:
+        """`real` is `[b, s]`, and False at padding. Reading it makes the host wait for a GPU."""
+        ranks = groups.get_tensor_model_parallel_world_size() if split else 1
+        listed = None if real is None else real.t().flatten().nonzero().squeeze(1)
+        if listed is None or len(listed) == grid[0] * grid[1]:
+            if grid[0] % ranks == 0:
+                return cls(grid, split)
+            listed = torch.arange(grid[0] * grid[1], device=device)
+        # Never empty, which not every kernel or transport takes.
+        return cls(grid, split, listed, -len(listed) % ranks if len(listed) else ranks)
+
+    @property
+    def has_padding(self) -> bool:
+        return self.listed is not None and len(self.listed) < self.grid[0] * self.grid[1]
+
+    def from_grid(self, x: Tensor) -> Tensor:
+        if self.listed is None:
+            return x
+        rows = x.flatten(0, 1).index_select(0, self.listed)
+        return (F.pad(rows, (0, 0, 0, self.spare_rows)) if self.spare_rows else rows)[:, None]
+
+    def to_grid(self, x: Tensor) -> Tensor:
+        """Padding becomes zeros."""
+        if self.listed is None:
+            return x
+        rows = x.squeeze(1)[: len(self.listed)] if self.spare_rows else x.squeeze(1)
+        flat = x.new_zeros(self.grid[0] * self.grid[1], x.shape[-1])
+        return flat.index_copy_(0, self.listed, rows).unflatten(0, self.grid)
+
+    def enter(self, x: Tensor) -> Tensor:
+        """This rank's stream, from a grid that is the same on all tensor ranks."""
+        x = self.from_grid(x)
+        return mappings.scatter_sequence(x) if self.split else x.contiguous()
+
+    def leave(self, x: Tensor) -> Tensor:
+        """The whole grid, on every tensor rank."""
+        return self.to_grid(mappings.gather_sequence(x) if self.split else x)

@@ -1,0 +1,94 @@
+"""Pretrain BERT: `python pretrain_bert.py FLAGS`, or the same under `torchrun` or `srun`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron import get_args, get_timers, mpu
+from megatron.data.dataset_utils import build_train_valid_test_datasets
+from megatron.model import BertModel
+from megatron.training import pretrain
+
+
+def num_token_types() -> int:
+    args = get_args()
+    if args.num_token_types is None:
+        return 2 if args.bert_binary_head else 0
+    return args.num_token_types
+
+
+def model_provider(pre_process: bool = True, post_process: bool = True) -> BertModel:
+    return BertModel(
+        num_tokentypes=num_token_types(),
+        add_binary_head=get_args().bert_binary_head,
+        pre_process=pre_process,
+        post_process=post_process,
+    )
+
+
+def train_valid_test_datasets_provider(train_val_test_num_samples: Sequence[int]) -> Sequence[Any]:
+    args = get_args()
+    return build_train_valid_test_datasets(
+        data_prefix=args.data_path,
+        data_impl=args.data_impl,
+        splits_string=args.split,
+        train_valid_test_num_samples=train_val_test_num_samples,
+        max_seq_length=args.seq_length,
+        masked_lm_prob=args.mask_prob,
+        short_seq_prob=args.short_seq_prob,
+        seed=args.seed,
+        skip_warmup=not args.mmap_warmup,
+        binary_head=args.bert_binary_head,
+    )
+
+
+def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Tensor, ...]:
+    """Tokens, types, sentence order, loss mask, labels and padding mask, on every tensor rank."""
+    keys = ["text", "types", "is_random", "loss_mask", "labels", "padding_mask"]
+    data = None if data_iterator is None else next(data_iterator)
+    batch = mpu.broadcast_data(keys, data, torch.int64)
+    return tuple(batch[key].float() if key == "loss_mask" else batch[key] for key in keys)
+
+
+def loss_func(
+    loss_mask: Tensor, sentence_order: Tensor, output_tensor: Sequence[Any]
+) -> tuple[Any, ...]:
+    """The mean loss of the masked tokens, plus that of the sentence order if there is that head."""
+    losses, order_logits, *hits = output_tensor
+    count = loss_mask.sum()
+    loss = (losses.float() * loss_mask).sum() / count.clamp(min=1)
+    logged = {"lm loss": loss}
+    if order_logits is not None:
+        order = sentence_order.flatten()
+        logged["sop loss"] = F.cross_entropy(order_logits.float(), order, ignore_index=-1)
+        loss = loss + logged["sop loss"]
+    if hits:
+        logged["lm accuracy"] = (hits[0] * loss_mask).sum() / count.clamp(min=1)
+    args = get_args()
+    if args.calculate_per_token_loss:
+        # In proportion to the count of tokens, but below 1, so that fp16 loss scales keep working.
+        return loss, count / loss_mask.numel(), logged
+    return loss, logged
+
+
+def forward_step(
+    data_iterator: Iterator[Any] | None, model: nn.Module
+) -> tuple[Any, Callable[[Any], Any]]:
+    with get_timers()("batch-generator"):
+        tokens, types, sentence_order, loss_mask, labels, padding_mask = get_batch(data_iterator)
+    tokentype_ids = types if num_token_types() > 1 else None
+    output = model(tokens, padding_mask, tokentype_ids, lm_labels=labels, return_hits=True)
+    return output, partial(loss_func, loss_mask, sentence_order)
+
+
+if __name__ == "__main__":
+    pretrain(
+        train_valid_test_datasets_provider,
+        model_provider,
+        forward_step,
+        args_defaults={"tokenizer_type": "BertWordPieceLowerCase", "model_kind": "bert"},
+    )
