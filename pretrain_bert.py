@@ -11,23 +11,12 @@ from torch import Tensor, nn
 from megatron import get_args, get_timers, mpu
 from megatron.data.dataset_utils import build_train_valid_test_datasets
 from megatron.model import BertModel
+from megatron.model.bert_model import bert_model_provider, num_token_types
 from megatron.training import pretrain
 
 
-def num_token_types() -> int:
-    args = get_args()
-    if args.num_token_types is None:
-        return 2 if args.bert_binary_head else 0
-    return args.num_token_types
-
-
 def model_provider(pre_process: bool = True, post_process: bool = True) -> BertModel:
-    return BertModel(
-        num_tokentypes=num_token_types(),
-        add_binary_head=get_args().bert_binary_head,
-        pre_process=pre_process,
-        post_process=post_process,
-    )
+    return bert_model_provider(pre_process, post_process)
 
 
 def train_valid_test_datasets_provider(train_val_test_num_samples: Sequence[int]) -> Sequence[Any]:
@@ -80,7 +69,7 @@ def forward_step(
 ) -> tuple[Any, Callable[[Any], Any]]:
     with get_timers()("batch-generator"):
         tokens, types, sentence_order, loss_mask, labels, padding_mask = get_batch(data_iterator)
-    tokentype_ids = types if num_token_types() > 1 else None
+    tokentype_ids = types if num_token_types(get_args()) > 1 else None
     output = model(tokens, padding_mask, tokentype_ids, lm_labels=labels, return_hits=True)
     return output, partial(loss_func, loss_mask, sentence_order)
 

@@ -68,5 +68,5 @@ if __name__ == "__main__":
         train_valid_test_datasets_provider,
         model_provider,
         forward_step,
-        args_defaults={"tokenizer_type": "GPT2BPETokenizer"},
+        args_defaults={"tokenizer_type": "GPT2BPETokenizer", "model_kind": "gpt"},
     )

@@ -1,10 +1,9 @@
-"""Loading a trained GPT for a tool that only runs it."""
+"""Loading a trained model for a tool that only runs it."""
 
 import sys
 from argparse import Namespace
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import redirect_stdout
-from pathlib import Path
 
 from torch import nn
 
@@ -17,9 +16,23 @@ from megatron.errors import UsageError
 from megatron.global_vars import get_args
 from megatron.initialize import initialize_megatron
 from megatron.model import Float16Module, GPTModel
+from megatron.model.bert_model import bert_model_provider
+from megatron.model.biencoder_model import biencoder_model_provider
+from megatron.model.kinds import TITLES, model_kind
 from megatron.mpu import groups
 
 __all__ = ["load_model"]
+
+_PROVIDERS: dict[str, Callable[..., nn.Module]] = {
+    "gpt": GPTModel,
+    "bert": bert_model_provider,
+    "biencoder": biencoder_model_provider,
+}
+_TOOLS = {
+    "gpt": "tools/generate.py continues a text with it.",
+    "bert": "tools/fill_mask.py fills in masked words with it.",
+    "biencoder": 'In a script of your own, load it with load_model(kinds=["biencoder"]).',
+}
 
 
 def load_model(
@@ -27,17 +40,25 @@ def load_model(
     argv: Sequence[str] | None = None,
     *,
     also_accepts: Collection[str] = (),
+    kinds: Collection[str] = ("gpt",),
 ) -> list[nn.Module]:
     """Initialize Megatron from `argv`, and return this rank's chunks of the model in `--load`.
 
     `--use-checkpoint-args` is on. The chunks are in eval mode and need no gradients; with `--bf16`
     or `--fp16`, each is inside a `Float16Module`. `args.iteration` is the checkpoint's. Flags that
     only training reads are refused, except those in `also_accepts`. Messages go to standard error.
+    `kinds` names the models that the caller can run, of `gpt`, `bert` and `biencoder`, and
+    `args.model_kind` is the one that was loaded.
     """
     faults.report_errors_briefly()
     argv = sys.argv[1:] if argv is None else argv
     flags = read_inference_flags(argv, extra_args_provider, also_accepts)
-    _check_something_is_saved(flags)
+    kind = _saved_kind(flags)
+    if kind not in kinds:
+        raise UsageError(
+            f"--load {flags.load} holds {TITLES[kind]}, and this tool runs "
+            f"{' or '.join(TITLES[name] for name in kinds)}.\n{_TOOLS[kind]}"
+        )
     with redirect_stdout(sys.stderr):
         initialize_megatron(
             extra_args_provider,
@@ -46,7 +67,9 @@ def load_model(
             show_arguments=False,
         )
         args = get_args()
-        chunks = [_build(chunk) for chunk in range(args.virtual_pipeline_model_parallel_size or 1)]
+        args.model_kind = kind
+        numbers = range(args.virtual_pipeline_model_parallel_size or 1)
+        chunks = [_build(kind, chunk) for chunk in numbers]
         tie_across_stages(chunks)
         args.iteration = load_weights(chunks)
     if args.fp16 or args.bf16:
@@ -54,14 +77,23 @@ def load_model(
     return [chunk.eval().requires_grad_(False) for chunk in chunks]
 
 
-def _check_something_is_saved(flags: Namespace) -> None:
+def _saved_kind(flags: Namespace) -> str:
     if not flags.load:
         raise UsageError("missing --load.\nName the folder of the model's checkpoint.")
-    try:
-        if storage.find_save(Path(flags.load), flags.ckpt_step) is not None:
-            return
-    except storage.DamagedCheckpointError:
-        return  # loading looks for an older one
+    root, step = storage.newest_phase(flags.load, up_to=flags.phase), flags.ckpt_step
+    errors = []
+    for path in (root, *storage.fallbacks(root, step)):
+        try:
+            checkpoint = storage.open_checkpoint(path, flags.num_attention_heads, step)
+        except storage.DamagedCheckpointError as error:
+            errors.append(error)  # loading reports it, if an older one is whole
+            continue
+        if checkpoint is not None:
+            with checkpoint:
+                kind = model_kind(checkpoint.shapes)
+            return "gpt" if kind == "other" else kind  # loading then names the tensors at odds
+    if errors:
+        raise errors[0]
     raise UsageError(
         f"--load {flags.load} holds no checkpoint.\n"
         f"Name the folder that has {storage.tracker_path('').name}. A Hugging Face model must be "
@@ -69,7 +101,7 @@ def _check_something_is_saved(flags: Namespace) -> None:
     )
 
 
-def _build(chunk: int) -> nn.Module:
+def _build(kind: str, chunk: int) -> nn.Module:
     groups.select_chunk(chunk)
     first, last = mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage()
-    return GPTModel(pre_process=first, post_process=last).to(device.current())
+    return _PROVIDERS[kind](pre_process=first, post_process=last).to(device.current())

@@ -11,12 +11,14 @@ from typing import Any
 
 from megatron.arguments.check_flags import TOKENIZER_INPUTS, check_flags
 from megatron.arguments.check_memory import check_memory_options
+from megatron.arguments.check_model import check_model_flags
 from megatron.arguments.check_sizes import check_head_size, check_layout
 from megatron.arguments.check_training import check_training_args
 from megatron.arguments.derive import apply_script_defaults, derive_values, lr_schedule_lengths
 from megatron.arguments.displaced import own_args
 from megatron.arguments.from_checkpoint import take_checkpoint_args
 from megatron.arguments.parser import ExtraArgsProvider, read_command_line
+from megatron.arguments.phases import choose_phase_folders
 from megatron.console import print_rank_0
 
 __all__ = [
@@ -42,11 +44,13 @@ def parse_args(
     """
     argv = sys.argv[1:] if argv is None else argv
     args, given = read_command_line(argv, extra_args_provider, ignore_unknown_args)
+    choose_phase_folders(own_args(args))
     taken = (
         take_checkpoint_args(args, given, defaults) if own_args(args).use_checkpoint_args else set()
     )
     apply_script_defaults(args, {name: defaults[name] for name in defaults if name not in taken})
     check_flags(own_args(args), given)
+    check_model_flags(own_args(args), given)
     for dest, readers in TOKENIZER_INPUTS.items():
         if args.tokenizer_type in readers and dest not in taken:
             # Whoever picks this tokenizer has no other way to give it its input.

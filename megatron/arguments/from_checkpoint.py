@@ -3,6 +3,8 @@
 import os
 from argparse import Namespace
 from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from megatron import storage
@@ -13,6 +15,8 @@ from megatron.arguments.flag import spell
 from megatron.arguments.groups import FLAGS
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
+from megatron.model.kinds import flags_of_tensors
+from megatron.storage.opening import Step
 from megatron.tokenizer import TOKENIZER_FOLDER, tokenizer_inputs
 
 # Not the architecture, but at their defaults these would quietly change the loss.
@@ -43,21 +47,34 @@ def take_checkpoint_args(
     unset = [name for name in MODEL_SIZES if getattr(args, name) is None]
     if missing := [spell(name) for name in unset if name not in defaults]:
         problem = "a checkpoint that does not record its model" if values else "no checkpoint"
+        root = starting_point(args)[0]
+        flag = "--load" if root == args.load else "--bert-load"
         raise UsageError(
-            f"--use-checkpoint-args: --load {args.load} holds {problem}.\n"
+            f"--use-checkpoint-args: {flag} {root} holds {problem}.\n"
             f"Check the path, or describe the model, with {', '.join(missing)} at least."
         )
     return set(taken)
 
 
+def starting_point(args: Namespace) -> tuple[str | None, Step]:
+    """The folder and the step that the weights come from: `--load`, or else `--bert-load`."""
+    if not args.bert_load:
+        return args.load, args.ckpt_step
+    with suppress(storage.DamagedCheckpointError):  # which is a checkpoint all the same
+        if not args.load or storage.find_save(Path(args.load), args.ckpt_step) is None:
+            return args.bert_load, None
+    return args.load, args.ckpt_step
+
+
 def _newest_values(args: Namespace, explicit: Container[str]) -> dict[str, Any]:
     """From the first checkpoint, in the order of loading, whose description is whole."""
-    if not args.load:
+    root, step = starting_point(args)
+    if not root:
         raise UsageError("--use-checkpoint-args needs --load.\nName the checkpoint's folder.")
     errors: list[UsageError] = []
-    for path in (args.load, *storage.fallbacks(args.load, args.ckpt_step)):
+    for path in (root, *storage.fallbacks(root, step)):
         try:
-            checkpoint = storage.open_checkpoint(path, args.num_attention_heads, args.ckpt_step)
+            checkpoint = storage.open_checkpoint(path, args.num_attention_heads, step)
             if checkpoint is None:
                 return {}
             with checkpoint:
@@ -79,6 +96,7 @@ def _saved_args(checkpoint: storage.Checkpoint) -> Namespace:
 def _model(checkpoint: storage.Checkpoint) -> dict[str, Any]:
     saved = _saved_args(checkpoint)
     values = architecture_of(saved) | {name: getattr(saved, name, None) for name in _ALSO_TAKEN}
+    values |= flags_of_tensors(checkpoint.shapes)
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -24,6 +24,7 @@ _USEFUL = {
     "micro_batch_size",
     "no_load_optim",
     "no_load_rng",
+    "phase",
     "seed",
     "seq_length",
     "use_checkpoint_args",

@@ -13,6 +13,7 @@ from megatron.checkpointing.paths import (
     get_checkpoint_tracker_filename,
 )
 from megatron.checkpointing.saving import save_checkpoint, wait_for_saves
+from megatron.checkpointing.towers import load_biencoder_checkpoint
 
 __all__ = [
     "check_checkpoint_args",
@@ -21,6 +22,7 @@ __all__ = [
     "get_checkpoint_name",
     "get_checkpoint_tracker_filename",
     "get_checkpoint_version",
+    "load_biencoder_checkpoint",
     "load_checkpoint",
     "save_checkpoint",
     "set_checkpoint_version",

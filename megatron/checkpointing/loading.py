@@ -1,26 +1,30 @@
 """Loading a checkpoint, ours or v2.5's, into a run of any layout."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from megatron import mpu, storage
+from megatron import storage
+from megatron.checkpointing import starting
 from megatron.checkpointing.compatibility import check_checkpoint_args, set_checkpoint_version
 from megatron.checkpointing.contents import Piece, model_pieces, of_kind, optimizer_state
 from megatron.checkpointing.position import restore_position
 from megatron.checkpointing.recovery import read_newest_whole
 from megatron.checkpointing.saving import wait_for_saves
-from megatron.checkpointing.vocabulary import check_rows
+from megatron.checkpointing.towers import start_from_bert
+from megatron.checkpointing.weights import (
+    most_exact,
+    names_on_all_stages,
+    read_weights,
+    stored_names,
+)
 from megatron.console import print_rank_0
-from megatron.distributed.collectives import from_all_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_own_args
 from megatron.optimizer import MegatronOptimizer
-from megatron.placement import Placement
 
 
 def load_checkpoint(
@@ -32,39 +36,61 @@ def load_checkpoint(
 ) -> int:
     """Load from the folder in the argument `load_arg`, and return the iteration to go on from.
 
-    With `--finetune`, or from a release checkpoint, only the weights are taken and that is 0.
-    `strict` demands that the model and the checkpoint have the same tensors.
+    With `--finetune`, from a release checkpoint, or from one of an earlier `--phase`, only the
+    weights are taken and that is 0. `strict` demands that the model and the checkpoint have the
+    same tensors.
     """
     args = get_own_args()
     root, flag = getattr(args, load_arg), f"--{load_arg.replace('_', '-')}"
     wait_for_saves()
     weights = model_pieces(model)
-    names = _names_on_all_stages(weights)
+    names = names_on_all_stages(weights)
+
+    def starts_anew(checkpoint: storage.Checkpoint) -> bool:
+        return args.finetune or checkpoint.release or starting.is_earlier_phase(checkpoint)
 
     def read(checkpoint: storage.Checkpoint) -> None:
-        check_checkpoint_args(Namespace(**checkpoint.metadata["args"]))
-        resumes = not (args.finetune or checkpoint.release or args.no_load_optim)
+        saved_args, targets, expected = Namespace(**checkpoint.metadata["args"]), weights, names
+        if starting.is_earlier_phase(checkpoint):
+            targets = starting.grow_positions(checkpoint, saved_args, weights)
+        check_checkpoint_args(saved_args)
+        if starts_anew(checkpoint):
+            expected = starting.excuse_differences(stored_names(checkpoint), names)
+        elif optimizer is not None:
+            starting.check_phase(checkpoint)
+        resumes = not (starts_anew(checkpoint) or args.no_load_optim)
         if resumes and lr_scheduler is not None and not args.no_load_lr_scheduler:
             lr_scheduler.load_state_dict(_state(checkpoint, "lr_scheduler"))
-        _load_weights(checkpoint, weights, names if strict else None)
+        read_weights(checkpoint, targets, expected if strict else None)
         if optimizer is not None:
             optimizer.reload_model_params()
             if resumes and not args.no_load_optimizer_state:
                 _load_optimizer(checkpoint, weights, optimizer)
 
     step = args.ckpt_step if load_arg == "load" else None
+    if root and load_arg != "load":  # `--load` has been pointed at its phase already
+        root = storage.newest_phase(root)
     checkpoint = read_newest_whole(root, step, read) if root else None
     if checkpoint is None:
-        if args.finetune:
+        if args.finetune or starting.phase_of(args) > 1:
+            cause = "--finetune" if args.finetune else f"--phase {args.phase}"
             raise UsageError(
-                f"--finetune needs weights, and {flag} {root} holds no checkpoint.\n"
+                f"{cause} needs weights, and {flag} {root} holds no checkpoint.\n"
                 f"Name the folder that has {storage.tracker_path('').name}."
             )
-        print_rank_0(f"warning: {flag} {root} holds no checkpoint; starting from random weights.")
+        if args.bert_load and load_arg == "load":
+            start_from_bert(model, optimizer)
+        else:
+            print_rank_0(
+                f"warning: {flag} {root} holds no checkpoint; starting from random weights."
+            )
         return 0
 
     set_checkpoint_version(checkpoint.metadata["checkpoint_version"])
-    if args.finetune or checkpoint.release:
+    if starting.is_earlier_phase(checkpoint):
+        starting.announce_phase(checkpoint)
+        return 0
+    if starts_anew(checkpoint):
         print_rank_0(f"> loaded the weights of {checkpoint.folder}; the run starts at 0")
         return 0
     iteration = checkpoint.metadata["iteration"]
@@ -80,64 +106,17 @@ def load_weights(model: Sequence[nn.Module]) -> int:
     After a 16-bit run those are the rounded ones, which it computed with and an export holds.
     """
     args, weights = get_own_args(), model_pieces(model)
-    names = _names_on_all_stages(weights)
+    names = names_on_all_stages(weights)
 
     def read(checkpoint: storage.Checkpoint) -> None:
         check_checkpoint_args(Namespace(**checkpoint.metadata["args"]))
-        _load_weights(checkpoint, weights, names, from_masters=False)
+        read_weights(checkpoint, weights, names, from_masters=False)
 
     checkpoint = read_newest_whole(args.load, args.ckpt_step, read)
     if checkpoint is None:
         raise UsageError(f"--load {args.load} holds no checkpoint.\nCheck the path.")
     print_rank_0(f"> loaded the weights of {checkpoint.folder}")
     return 0 if checkpoint.release else checkpoint.metadata["iteration"]
-
-
-def _names_on_all_stages(weights: Sequence[Piece]) -> set[str]:
-    own = {placement.name for placement, _ in weights}
-    return set().union(*from_all_ranks(own, mpu.get_pipeline_model_parallel_group()))
-
-
-def _load_weights(
-    checkpoint: storage.Checkpoint,
-    weights: Sequence[Piece],
-    expected: set[str] | None,
-    from_masters: bool = True,
-) -> None:
-    stored = {name[len("model/") :] for name in checkpoint.shapes if name.startswith("model/")}
-    if expected is not None:
-        _check_names(checkpoint, stored, expected)
-    check_rows(checkpoint, weights)
-    for placement, tensor in weights:
-        if placement.name in stored and from_masters:
-            checkpoint.read_into(_most_exact(checkpoint, placement, tensor), tensor)
-        elif placement.name in stored:
-            checkpoint.read_into(of_kind("model", placement), tensor)
-
-
-def _most_exact(checkpoint: storage.Checkpoint, placement: Placement, tensor: Tensor) -> Placement:
-    """An fp32 tensor is filled from a 16-bit run's master weights, if those were saved."""
-    master = of_kind("master", placement)
-    wanted = tensor.dtype == torch.float32 and master.name in checkpoint.shapes
-    return master if wanted else of_kind("model", placement)
-
-
-def _check_names(checkpoint: storage.Checkpoint, stored: set[str], wanted: set[str]) -> None:
-    problems = [
-        f"{what} {_some(names)}"
-        for what, names in (("lacks", wanted - stored), ("also has", stored - wanted))
-        if names
-    ]
-    if problems:
-        raise UsageError(
-            f"{checkpoint.folder} does not fit the model: it {', and '.join(problems)}.\n"
-            "Load it into the model that it was saved from."
-        )
-
-
-def _some(names: Iterable[str]) -> str:
-    first, *others = sorted(names)
-    return f"{first} and {len(others)} more" if others else first
 
 
 def _state(checkpoint: storage.Checkpoint, key: str) -> dict[str, Any]:
@@ -161,7 +140,7 @@ def _load_optimizer(
     kinds = {name.partition("/")[0] for name in checkpoint.shapes}
     for kind, placement, tensor in optimizer_state(weights, optimizer):
         if kind == "master":
-            checkpoint.read_into(_most_exact(checkpoint, placement, tensor), tensor)
+            checkpoint.read_into(most_exact(checkpoint, placement, tensor), tensor)
         elif kind in kinds and f"{kind}/{placement.name}" not in checkpoint.shapes:
             raise UsageError(
                 f"{checkpoint.folder} has no optimizer state for {placement.name}.\n"

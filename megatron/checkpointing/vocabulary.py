@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from megatron import storage
+from megatron.arguments.from_checkpoint import starting_point
 from megatron.checkpointing.contents import Piece
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
 from megatron.global_vars import get_tokenizer_size
+from megatron.model.kinds import rows_of
 from megatron.storage.legacy.names import WORD_EMBEDDINGS
 
 
@@ -20,8 +22,8 @@ def keep_saved_rows(args: Namespace) -> None:
     if args.mask_padded_vocab or args.padded_vocab_size is None:
         return
     args.trained_vocab_size = args.padded_vocab_size
-    rows = _saved_rows(args) if args.load else None
-    if rows is None:
+    rows = _saved_rows(args)
+    if not rows:
         return
     if rows >= (get_tokenizer_size() or 0):  # too few are reported when they are loaded
         ranks = args.tensor_model_parallel_size
@@ -29,18 +31,20 @@ def keep_saved_rows(args: Namespace) -> None:
 
 
 def _saved_rows(args: Namespace) -> int | None:
-    for path in (args.load, *storage.fallbacks(args.load, args.ckpt_step)):
+    root, step = starting_point(args)
+    for path in (root, *storage.fallbacks(root, step)) if root else ():
         with suppress(storage.DamagedCheckpointError):  # loading reports that
-            checkpoint = storage.open_checkpoint(path, args.num_attention_heads, args.ckpt_step)
+            checkpoint = storage.open_checkpoint(path, args.num_attention_heads, step)
             if checkpoint is None:
                 return None
             with checkpoint:
-                return checkpoint.shapes.get(f"model/{WORD_EMBEDDINGS}", (None,))[0]
+                return rows_of(checkpoint.shapes, WORD_EMBEDDINGS)
     return None
 
 
 def check_rows(checkpoint: storage.Checkpoint, weights: Sequence[Piece]) -> None:
     """Refuse stored weights of another shape, unless they only have padding rows to spare."""
+    spare = 0
     for placement, tensor in weights:
         stored = checkpoint.shapes.get(f"model/{placement.name}", placement.shape)
         if tuple(stored) == placement.shape:
@@ -57,8 +61,10 @@ def check_rows(checkpoint: storage.Checkpoint, weights: Sequence[Piece]) -> None
                 f"trained with {checkpoint.metadata.get('tokenizer_size') or stored[0]}.\n"
                 "Use the tokenizer that it was trained with."
             )
+        spare = stored[0] - placement.shape[0]
+    if spare:
         print_rank_0(
-            f"note: the checkpoint's {stored[0] - placement.shape[0]} padding rows are masked, "
+            f"note: the checkpoint's {spare} padding rows are masked, "
             "which lowers the loss; --no-mask-padded-vocab keeps them in the softmax as v2.5 does."
         )
 

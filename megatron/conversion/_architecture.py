@@ -17,6 +17,7 @@ GPT: Architecture = {
     "group_query_attention": False,
     "add_bias_linear": True,
     "qk_layernorm": False,
+    "post_norm": False,
 }
 
 _FLAGS = {flag.dest: flag for flag in reversed(FLAGS)}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megatron.conversion._tokenizer import StoredTokenizer, check_same_vocabulary, other_files
 from megatron.errors import UsageError
+from megatron.model.kinds import TOWERS, model_kind
 from megatron.placement import Box, Placement, Shape
 from megatron.storage import Checkpoint
 from megatron.storage.legacy.metadata import EXPORT_RECORD
@@ -19,6 +20,7 @@ from megatron.storage.legacy.names import WORD_EMBEDDINGS
 WEIGHT_ORDER_VERSION = 3.0
 EMBEDDINGS = f"model/{WORD_EMBEDDINGS}"
 OUTPUT_LAYER = "model/output_layer.weight"
+OUTPUT_BIAS = "model/lm_head.bias"
 
 
 @dataclass(frozen=True)
@@ -106,11 +108,13 @@ def _before_export(contents: Contents) -> Contents:
 
 
 def _vocabulary_tensors(contents: Contents) -> list[str]:
-    """The embeddings and an untied output layer, with the optimizer's state for them."""
-    tables = (EMBEDDINGS, OUTPUT_LAYER)
+    """The embeddings, an untied output layer and BERT's bias, with the optimizer's state."""
+    tables = [EMBEDDINGS, OUTPUT_LAYER, *(f"model/{tower}.{WORD_EMBEDDINGS}" for tower in TOWERS)]
+    tables += [OUTPUT_BIAS] if model_kind(contents.shapes) == "bert" else []
     return [name for name in contents.shapes if f"model/{name.partition('/')[2]}" in tables]
 
 
 def _has_values_from(contents: Contents, name: str, row: int) -> bool:
-    rows, columns = contents.shapes[name]
-    return bool(contents.read(name, Box((row, 0), (rows - row, columns), (0, 0))).any())
+    rows, *others = contents.shapes[name]
+    origin = [0] * len(others)
+    return bool(contents.read(name, Box((row, *origin), (rows - row, *others), (0, *origin))).any())

@@ -1,6 +1,7 @@
 """The models, and the wrappers that training puts around them."""
 
 from megatron.model.bert_model import BertModel
+from megatron.model.biencoder_model import BiEncoderModel
 from megatron.model.config import TransformerConfig
 from megatron.model.distributed import DistributedDataParallel
 from megatron.model.gpt_model import GPTModel
@@ -10,6 +11,7 @@ from megatron.model.module import Float16Module
 
 __all__ = [
     "BertModel",
+    "BiEncoderModel",
     "DistributedDataParallel",
     "Float16Module",
     "GPTModel",

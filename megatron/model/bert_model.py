@@ -1,5 +1,6 @@
 """BERT: the shared body with a padding mask, a masked-token head and a sentence-order head."""
 
+from argparse import Namespace
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from megatron import device, kernels, mpu
 from megatron.errors import UsageError
+from megatron.fallback import global_args
 from megatron.kernels import Regularizers
 from megatron.model.activations import ACTIVATIONS
 from megatron.model.config import TransformerConfig
@@ -169,6 +171,26 @@ class BertModel(NestedStateModule):
             values.new_zeros(labels.numel()).index_copy(0, chosen, values).view(labels.shape)
             for values in results
         ]
+
+
+def bert_model_provider(pre_process: bool = True, post_process: bool = True) -> BertModel:
+    """The BERT that the run's flags describe."""
+    config, args = TransformerConfig.from_args(), global_args()
+    assert args is not None
+    return BertModel(
+        num_token_types(args),
+        args.bert_binary_head,
+        pre_process=pre_process,
+        post_process=post_process,
+        config=config,
+    )
+
+
+def num_token_types(args: Namespace) -> int:
+    """As in v2.5, a model has token types only for the sake of its binary head."""
+    if args.num_token_types is None:
+        return 2 if args.bert_binary_head else 0
+    return args.num_token_types
 
 
 def encode(

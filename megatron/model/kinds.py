@@ -1,40 +1,52 @@
 """Which model a checkpoint holds.
 
-Its tensors tell, and its flags cannot: a script chooses its model, and stores the same flags
-whichever it chose. So this holds for v2.5's checkpoints and for users' own scripts too.
+Its tensors tell, and its flags cannot: a user's script chooses its model, and stores the same flags
+whichever it chose.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from megatron.storage.legacy.names import TOKEN_TYPES, WORD_EMBEDDINGS
+
 Shapes = Mapping[str, Sequence[int]]
 """A checkpoint's `shapes`."""
+
+Kind = Literal["gpt", "bert", "biencoder", "other"]
+
+TITLES = {"gpt": "GPT", "bert": "BERT", "biencoder": "a two-tower model", "other": "another model"}
 
 TOWERS = ("query_model", "context_model", "shared_model")
 """The names under which a two-tower model may have its bodies."""
 
-_WORDS = "language_model.embedding.word_embeddings.weight"
-_TYPES = "language_model.embedding.tokentype_embeddings.weight"
 
-
-def model_kind(shapes: Shapes) -> Literal["gpt", "bert", "biencoder", "other"]:
-    if any(f"model/{tower}.{_WORDS}" in shapes for tower in TOWERS):
+def model_kind(shapes: Shapes) -> Kind:
+    if towers_of(shapes):
         return "biencoder"
-    if f"model/{_WORDS}" not in shapes:
+    if f"model/{WORD_EMBEDDINGS}" not in shapes:
         return "other"
     return "bert" if "model/lm_head.dense.weight" in shapes else "gpt"
 
 
-def body_shape(shapes: Shapes, name: str) -> Sequence[int] | None:
-    """The shape of a tensor of the body, which in a two-tower model is the same in each tower."""
+def towers_of(shapes: Shapes) -> list[str]:
+    return [tower for tower in TOWERS if f"model/{tower}.{WORD_EMBEDDINGS}" in shapes]
+
+
+def rows_of(shapes: Shapes, name: str) -> int:
+    """Of a tensor of the model, or of each of its towers. 0 if there is none of that name."""
     keys = (f"model/{prefix}{name}" for prefix in ("", *(f"{tower}." for tower in TOWERS)))
-    return next((shapes[key] for key in keys if key in shapes), None)
+    return next((shapes[key][0] for key in keys if key in shapes), 0)
 
 
-def bert_options(shapes: Shapes) -> dict[str, Any]:
-    """The keywords of `BertModel` that give it the checkpoint's tensors."""
-    types = body_shape(shapes, _TYPES)
-    return {
-        "num_tokentypes": types[0] if types else 0,
-        "add_binary_head": "model/binary_head.weight" in shapes,
-    }
+def flags_of_tensors(shapes: Shapes) -> dict[str, Any]:
+    """The values of the flags that give BERT, or a two-tower model, just these tensors."""
+    types = {"num_token_types": rows_of(shapes, TOKEN_TYPES)}
+    match model_kind(shapes):
+        case "bert":
+            return types | {"bert_binary_head": "model/binary_head.weight" in shapes}
+        case "biencoder":
+            return types | {
+                "biencoder_projection_dim": rows_of(shapes, "projection_enc.weight"),
+                "biencoder_shared_query_context_model": "shared_model" in towers_of(shapes),
+            }
+    return {}

@@ -17,6 +17,8 @@ _LEVELS = {
     "language_model.encoder": "encoder",
     "language_model.pooler": "pooler",
     "word_embeddings": "word_embeddings_for_head",
+    "lm_head": "lm_head",
+    "binary_head": "binary_head",
 }
 
 

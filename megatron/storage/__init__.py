@@ -18,6 +18,7 @@ from megatron.storage.legacy.query_key_value import reorder_query_key_value
 from megatron.storage.lock import lock_folder
 from megatron.storage.manifest import write_manifest
 from megatron.storage.opening import fallbacks, find_save, open_checkpoint
+from megatron.storage.phases import newest_phase
 from megatron.storage.shard import ShardRecord, write_shard
 from megatron.storage.tracker import read_tracker, tracker_path, write_tracker
 
@@ -31,6 +32,7 @@ __all__ = [
     "flatten_model_state",
     "iteration_folder",
     "lock_folder",
+    "newest_phase",
     "open_checkpoint",
     "prepare_staging",
     "prune",

@@ -17,7 +17,9 @@ def add_step_argument(parser: argparse.ArgumentParser) -> None:
 
 def open_source(args: argparse.Namespace, heads: int | None = None) -> storage.Checkpoint:
     """The checkpoint that `args.load` and `args.ckpt_step` name, which has to exist."""
-    checkpoint = storage.open_checkpoint(args.load, heads, step=args.ckpt_step)
+    checkpoint = storage.open_checkpoint(
+        storage.newest_phase(args.load), heads, step=args.ckpt_step
+    )
     if checkpoint is None:
         raise UsageError(
             f"{args.load} holds no checkpoint.\n"

@@ -161,7 +161,8 @@ def _convert(args: argparse.Namespace) -> None:
         folder = conversion.save(writer, args.save)
     print(f"Converted {checkpoint.folder} ({checkpoint.origin}) to {folder} ({args.to}).")
     imported = checkpoint.origin == "huggingface" and args.to == "megatron"
-    for note in (*writer.notes, *(_import_notes(contents) if imported else ())):
+    read = checkpoint.notes if isinstance(checkpoint, conversion.HuggingFaceCheckpoint) else []
+    for note in (*read, *writer.notes, *(_import_notes(contents) if imported else ())):
         print(f"note: {note}")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.errors import UsageError, short_errors
-from megatron.storage import Checkpoint, DamagedCheckpointError, find_save
+from megatron.storage import Checkpoint, DamagedCheckpointError, find_save, newest_phase
 from megatron.storage.checkpoint import FileCheck
 from megatron.storage.folders import saved_folders
 from megatron.storage.legacy.integrity import check_rank_files
@@ -114,7 +114,7 @@ def _inspect(args: argparse.Namespace) -> None:
         checkpoint = open_source(args)
     except DamagedCheckpointError:
         # Opening stops at the first bad file. Having no manifest, v2.5's others can be checked.
-        folder = find_save(Path(args.load), args.ckpt_step)
+        folder = find_save(Path(newest_phase(args.load)), args.ckpt_step)
         checks = check_rank_files(folder) if folder and any(folder.glob("mp_rank_*/*.pt")) else []
         if any(check.error for check in checks):
             _report_files(checks, "v2.5")

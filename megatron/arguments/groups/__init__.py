@@ -1,6 +1,6 @@
 """Every flag that a user may give, by topic, in the order of `--help`."""
 
-from megatron.arguments.groups.bert import BERT
+from megatron.arguments.groups.bert import BERT, TWO_TOWERS
 from megatron.arguments.groups.checkpoints import CHECKPOINTS
 from megatron.arguments.groups.data import DATA, TOKENIZER
 from megatron.arguments.groups.faults import FAULTS
@@ -18,6 +18,7 @@ GROUPS = (
     MODEL,
     ARCHITECTURE,
     BERT,
+    TWO_TOWERS,
     TRAINING,
     OPTIMIZER,
     LEARNING_RATE,

@@ -38,7 +38,31 @@ BERT = Group(
             "The chance that a sample aims at a random length below --seq-length.",
             _PROBABILITY,
         ),
-        path("--bert-load", "DIR", "The BERT checkpoint from which a two-tower model starts."),
+        new(
+            integer(
+                "--masking-max-ngram",
+                3,
+                "Mask runs of up to N words. A run of n words has a chance in proportion to 1/n.",
+            )
+        ),
+        new(
+            off_switch(
+                "--no-whole-word-masking",
+                "whole_word_masking",
+                "Take each token for a word of its own when masking.",
+            )
+        ),
+    ),
+)
+
+TWO_TOWERS = Group(
+    "Two-tower retrieval model",
+    (
+        path(
+            "--bert-load",
+            "DIR",
+            "The BERT from which both towers start, unless --load holds a checkpoint.",
+        ),
         integer(
             "--biencoder-projection-dim",
             0,

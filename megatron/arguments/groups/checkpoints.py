@@ -95,5 +95,14 @@ CHECKPOINTS = Group(
             "--finetune",
             "Begin a new run from the weights in --load, at step 0 and at the start of the data.",
         ),
+        new(
+            integer(
+                "--phase",
+                None,
+                "The phase of training that this run is. It resumes a checkpoint of the same "
+                "phase, and takes only the weights from an earlier one. Phases after the first "
+                "save in phase_N/ within --save. If unset, 1.",
+            )
+        ),
     ),
 )

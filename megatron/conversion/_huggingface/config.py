@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.conversion._architecture import Architecture, default_architecture
-from megatron.conversion._huggingface.families import FAMILIES, GPT2, Choice, Family, Number
+from megatron.conversion._huggingface.families import FAMILIES, Choice, Family, Number
 from megatron.errors import UsageError
 
 CONFIG = "config.json"
@@ -84,12 +84,15 @@ def read_config(config: dict[str, Any], source: str) -> tuple[Family, dict[str, 
     """The family, and every architecture flag with the dropouts and `padded_vocab_size`."""
     fields = _Fields(source, config)
     family = FAMILIES[fields.one_of("model_type", list(FAMILIES), default=None)]
-    fields.one_of("architectures", [[family.class_name], None])
+    classes = [[name] for name in (family.class_name, family.pretraining_class) if name]
+    fields.one_of("architectures", [*classes, None])
     for name, value in {**_FIXED, **family.fixed}.items():
         fields.one_of(name, [value])
     flags = default_architecture() | dict(family.flags) | _read_fields(fields, family)
     flags |= _derived_sizes(fields, family, flags) | _read_dropouts(fields, family)
-    if family is not GPT2:
+    if family.output:
+        flags |= _read_encoder(fields, family, flags)
+    if family.rotates:
         flags |= _read_rope(fields)
         kinds = fields.values.pop("layer_types", None)
         if kinds is not None and not (
@@ -132,9 +135,11 @@ def _read_dropouts(fields: _Fields, family: Family) -> dict[str, float]:
 
 def _derived_sizes(fields: _Fields, family: Family, flags: Architecture) -> dict[str, Any]:
     hidden, heads = flags["hidden_size"], flags["num_attention_heads"]
-    if family is GPT2 and hidden % heads:
-        raise fields.refusal("n_head", heads, f"a divisor of n_embd, {hidden}")
-    groups = heads if family is GPT2 else flags["num_query_groups"] or heads
+    if not family.rotates and hidden % heads:
+        names = {field.flag: name for name, field in family.fields.items()}
+        divisor = f"a divisor of {names['hidden_size']}, {hidden}"
+        raise fields.refusal(names["num_attention_heads"], heads, divisor)
+    groups = (flags["num_query_groups"] or heads) if family.rotates else heads
     if heads % groups:
         raise fields.refusal("num_key_value_heads", groups, f"a divisor of the {heads} heads")
     return {
@@ -142,6 +147,21 @@ def _derived_sizes(fields: _Fields, family: Family, flags: Architecture) -> dict
         "ffn_hidden_size": flags["ffn_hidden_size"] or 4 * hidden,
         "group_query_attention": groups != heads,
         "num_query_groups": groups if groups != heads else 1,
+    }
+
+
+def _read_encoder(fields: _Fields, family: Family, flags: Architecture) -> dict[str, Any]:
+    """`first_position` is the row of their table at which ours begins."""
+    first, rows = 0, flags["max_position_embeddings"]
+    if family.skips_positions:
+        padding = fields.values.pop("pad_token_id", 1)
+        if type(padding) is not int or not 0 <= padding < rows - 1:
+            raise fields.refusal("pad_token_id", padding, f"a whole number below {rows - 1}")
+        first = padding + 1
+    return {
+        "first_position": first,
+        "max_position_embeddings": rows - first,
+        "openai_gelu": flags["bias_gelu_fusion"],  # their head has the activation of their layers
     }
 
 
@@ -177,7 +197,12 @@ def write_config(family: Family, flags: Architecture) -> dict[str, Any]:
         if isinstance(field, Choice):
             config[name] = next(theirs for theirs, ours in field.values.items() if ours == value)
     config |= {name: flags[flag] for name, flag in family.dropouts.items() if flag in flags}
-    if family is not GPT2:
+    if family.output:
+        config["max_position_embeddings"] += flags.get("first_position", 0)
+        config["type_vocab_size"] = flags["num_token_types"] or 2
+        if flags["bert_binary_head"]:
+            config["architectures"] = [family.pretraining_class]
+    if family.rotates:
         config["rope_theta"] = flags["rotary_base"]
         if flags["use_rope_scaling"]:
             scaling = {"rope_type": "llama3", "factor": flags["rope_scaling_factor"]}

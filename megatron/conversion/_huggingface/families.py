@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from megatron.conversion._architecture import GPT, Architecture, differences
-from megatron.conversion._huggingface.weights import Weight, gpt2_weights, llama_weights
+from megatron.conversion._huggingface.weights import (
+    Weight,
+    bert_weights,
+    gpt2_weights,
+    llama_weights,
+    roberta_weights,
+)
 from megatron.errors import UsageError
 
 
@@ -42,14 +48,28 @@ class Family:
     inert: frozenset[str]
     """Fields that do not change the logits."""
     weights: Callable[[Architecture, int], list[Weight]]
+    output: str | None = None
+    """The module of an encoder's masked-token head. None for the families of GPT."""
+    pretraining_class: str | None = None
+    """The class of an encoder that has the binary head too."""
+
+    @property
+    def rotates(self) -> bool:
+        return self.flags["position_embedding_type"] == "rope"
+
+    @property
+    def skips_positions(self) -> bool:
+        """RoBERTa numbers its positions from the one after the id of its padding token."""
+        return self.weights is roberta_weights
 
 
 def _tying(default: bool) -> Choice:
     return Choice("untie_embeddings_and_output_weights", default, {True: False, False: True})
 
 
-_PRE_NORM = {"apply_residual_connection_post_layernorm": False}
+_PRE_NORM = {"apply_residual_connection_post_layernorm": False, "post_norm": False}
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh")
+_GELUS = dict.fromkeys(_TANH_GELUS, True) | {"gelu": False, "gelu_python": False}
 _BIAS = Choice("add_bias_linear", False, {False: False, True: True})
 
 GPT2 = Family(
@@ -64,11 +84,7 @@ GPT2 = Family(
         "n_inner": Number("ffn_hidden_size", None),
         "n_positions": Number("max_position_embeddings", 1024),
         "layer_norm_epsilon": Number("layernorm_epsilon", 1e-5, float),
-        "activation_function": Choice(
-            "bias_gelu_fusion",
-            "gelu_new",
-            dict.fromkeys(_TANH_GELUS, True) | {"gelu": False, "gelu_python": False},
-        ),
+        "activation_function": Choice("bias_gelu_fusion", "gelu_new", _GELUS),
         "tie_word_embeddings": _tying(True),
     },
     fixed={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
@@ -146,22 +162,92 @@ QWEN3 = replace(
     fixed={**QWEN2.fixed, "attention_bias": False},
 )
 
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA, QWEN2, QWEN3)}
+BERT = Family(
+    "bert",
+    "BertForMaskedLM",
+    flags={**GPT2.flags, "post_norm": True},
+    fields={
+        "vocab_size": Number("padded_vocab_size", 30522),
+        "num_hidden_layers": Number("num_layers", 12),
+        "hidden_size": Number("hidden_size", 768),
+        "num_attention_heads": Number("num_attention_heads", 12),
+        "intermediate_size": Number("ffn_hidden_size", 3072),
+        "max_position_embeddings": Number("max_position_embeddings", 512),
+        "type_vocab_size": Number("num_token_types", 2),
+        "layer_norm_eps": Number("layernorm_epsilon", 1e-12, float),
+        "hidden_act": Choice("bias_gelu_fusion", "gelu", _GELUS | {"gelu_fast": True}),
+        "tie_word_embeddings": _tying(True),
+    },
+    fixed={"position_embedding_type": "absolute", "is_decoder": False},
+    dropouts={
+        "attention_probs_dropout_prob": "attention_dropout",
+        "hidden_dropout_prob": "hidden_dropout",
+    },
+    default_dropout=0.1,
+    inert=frozenset(
+        {"classifier_dropout", "eos_token_ids", "num_labels", "tokenizer_type", "directionality"}
+        # Google's configs have these, which `transformers` never read.
+        | {"pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"}
+        | {"pooler_size_per_head", "pooler_type"}
+    ),
+    weights=bert_weights,
+    output="cls.predictions",
+    pretraining_class="BertForPreTraining",
+)
+
+MEGATRON_BERT = replace(
+    BERT,
+    model_type="megatron-bert",
+    class_name="MegatronBertForMaskedLM",
+    pretraining_class="MegatronBertForPreTraining",
+    flags=GPT2.flags,
+    fields={
+        **BERT.fields,
+        "vocab_size": Number("padded_vocab_size", 29056),
+        "num_hidden_layers": Number("num_layers", 24),
+        "hidden_size": Number("hidden_size", 1024),
+        "num_attention_heads": Number("num_attention_heads", 16),
+        "intermediate_size": Number("ffn_hidden_size", 4096),
+    },
+)
+
+ROBERTA = replace(
+    BERT,
+    model_type="roberta",
+    class_name="RobertaForMaskedLM",
+    pretraining_class=None,
+    fields={**BERT.fields, "vocab_size": Number("padded_vocab_size", 50265)},
+    weights=roberta_weights,
+    output="lm_head",
+)
+
+XLM_ROBERTA = replace(
+    ROBERTA, model_type="xlm-roberta", class_name="XLMRobertaForMaskedLM", fields=BERT.fields
+)
+
+_DECODERS = (GPT2, LLAMA, QWEN2, QWEN3)
+FAMILIES = {
+    family.model_type: family for family in (*_DECODERS, BERT, MEGATRON_BERT, ROBERTA, XLM_ROBERTA)
+}
 
 
 def family_of(flags: Architecture) -> Family:
     """The family that computes the same function. If none does, name how the nearest differs."""
-    family = min(FAMILIES.values(), key=lambda family: len(differences(flags, family.flags)))
+    candidates: tuple[Family, ...] = _DECODERS
+    if "bert_binary_head" in flags:
+        as_roberta = flags["num_token_types"] == 1 and not flags["bert_binary_head"]
+        candidates = (ROBERTA if as_roberta else BERT, MEGATRON_BERT)
+    family = min(candidates, key=lambda family: len(differences(flags, family.flags)))
     problems = differences(flags, family.flags)
     hidden, heads, width = flags["hidden_size"], flags["num_attention_heads"], flags["kv_channels"]
-    if family is GPT2 and heads * width != hidden:
+    if not family.rotates and heads * width != hidden:
         problems.append(f"has --kv-channels {width}, which is not the hidden size over the heads")
     if family is LLAMA and hidden % heads:
         problems.append(f"has --num-attention-heads {heads}, which does not divide the hidden size")
     if problems:
         raise UsageError(
-            f"none of {', '.join(FAMILIES)} is this architecture. Unlike {family.model_type}, the "
-            f"nearest, the model {' and '.join(problems)}.\n"
+            f"none of {', '.join(each.model_type for each in candidates)} is this architecture. "
+            f"Unlike {family.model_type}, the nearest, the model {' and '.join(problems)}.\n"
             "Keep it in the megatron format; docs/huggingface.md lists each family's flags."
         )
     return family

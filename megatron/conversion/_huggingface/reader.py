@@ -1,7 +1,6 @@
 """A model of `transformers`, presented as a release checkpoint."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,15 +11,15 @@ from megatron.conversion._architecture import effective_architecture, name_misma
 from megatron.conversion._contents import EMBEDDINGS, WEIGHT_ORDER_VERSION
 from megatron.conversion._huggingface.config import CONFIG, read_config, read_json
 from megatron.conversion._huggingface.repository import Repository
+from megatron.conversion._huggingface.spellings import Spelled, has_binary_head, respell
 from megatron.conversion._huggingface.tensor_files import DTYPES, StoredTensor, list_tensors
-from megatron.conversion._huggingface.weights import HEAD, Weight
+from megatron.conversion._huggingface.weights import Weight
+from megatron.conversion._huggingface.wordpiece import imported_wordpiece
 from megatron.conversion._tokenizer import StoredTokenizer
 from megatron.errors import UsageError
 from megatron.placement import Box
 from megatron.storage.checkpoint import Checkpoint, FileCheck
 
-# Older versions saved the causal mask and the rotary speeds, which `transformers` now skips too.
-_BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _REMEDY = f"Use weights and a {CONFIG} that belong together."
 
 
@@ -36,14 +35,25 @@ class HuggingFaceCheckpoint(Checkpoint):
         family, flags = read_config(read_json(repository.config), f"{name}/{CONFIG}")
         rows = flags["padded_vocab_size"]
         self._tokenizer = StoredTokenizer.of_ids(rows)
-        if with_tokenizer and repository.has_tokenizer():
+        if with_tokenizer and family.output and (files := repository.wordpiece_files()):
+            self._tokenizer = imported_wordpiece(repository.name, files)
+            self._tokenizer.check_fits(rows)
+        elif with_tokenizer and repository.has_tokenizer():
             own = {"tokenizer_type": "HuggingFaceTokenizer", "tokenizer_model": repository.name}
             self._tokenizer = StoredTokenizer.from_flags(own)
             self._tokenizer.check_fits(rows)
 
         self._paths = repository.weight_files()
-        weights = family.weights(effective_architecture(flags), rows)
-        self._tensors = self._matched(list_tensors(self._paths), weights)
+        stored = list_tensors(self._paths)
+        if family.output:
+            flags["bert_binary_head"] = has_binary_head(stored)
+        weights = family.weights(flags | effective_architecture(flags), rows)
+        flags.pop("first_position", None)
+        embeddings = next(weight.theirs for weight in weights if weight.ours == EMBEDDINGS)
+        tied = not flags["untie_embeddings_and_output_weights"]
+        spelled = respell(stored, family, embeddings, tied)
+        self.notes = spelled.notes
+        self._tensors = self._matched(spelled, weights)
         self._last: tuple[Weight, Tensor] | None = None
         self.shapes = {weight.ours: weight.shape for weight in weights}
         self._parts: dict[str, list[tuple[Weight, Box]]] = {ours: [] for ours in self.shapes}
@@ -93,32 +103,21 @@ class HuggingFaceCheckpoint(Checkpoint):
         tensor = self._last[1].T if weight.transposed else self._last[1]
         target.copy_(tensor[box.local_slices][part.local_slices])
 
-    def _matched(
-        self, stored: Mapping[str, StoredTensor], weights: Sequence[Weight]
-    ) -> dict[str, StoredTensor]:
-        """The tensors under their full names, once they are known to be exactly these weights."""
-        embeddings = next(weight.theirs for weight in weights if weight.ours == EMBEDDINGS)
-        # The body alone, as GPT-2 was published, has no first part in its names.
-        body, _, short = embeddings.partition(".")
-        prefix = f"{body}." if short in stored and embeddings not in stored else ""
-        tensors = {
-            name if name == HEAD else prefix + name: tensor
-            for name, tensor in stored.items()
-            if not _BUFFERS.fullmatch(name)
-        }
-        expected = {weight.theirs: weight.their_shape for weight in weights}
-        has_tied_copy = HEAD in tensors and HEAD not in expected
-        if has_tied_copy:
-            expected[HEAD] = expected[embeddings]
+    def _matched(self, spelled: Spelled, weights: Sequence[Weight]) -> dict[str, StoredTensor]:
+        """The tensors, once they are known to be exactly these weights."""
+        tensors, expected = spelled.tensors, {w.theirs: w.their_shape for w in weights}
+        copies = {copy: source for copy, source in spelled.copies.items() if copy in tensors}
+        expected |= {copy: expected[source] for copy, source in copies.items()}
         if problem := name_mismatch(tensors, expected):
             raise UsageError(f"{self._name} does not fit its {CONFIG}: it {problem}.\n{_REMEDY}")
         for name, shape in expected.items():
             self._check_tensor(name, tensors[name], shape)
-        if has_tied_copy and not torch.equal(tensors[HEAD].read(), tensors[embeddings].read()):
-            raise UsageError(
-                f"{self._name} has tie_word_embeddings, but its {HEAD} differs from {embeddings}.\n"
-                f"Set tie_word_embeddings to false in {CONFIG} to keep both."
-            )
+        for copy, source in copies.items():
+            if not torch.equal(tensors[copy].read(), tensors[source].read()):
+                raise UsageError(
+                    f"{self._name} has tie_word_embeddings, but its {copy} differs from {source}.\n"
+                    f"Set tie_word_embeddings to false in {CONFIG} to keep both."
+                )
         return tensors
 
     def _check_tensor(self, name: str, tensor: StoredTensor, shape: tuple[int, ...]) -> None:

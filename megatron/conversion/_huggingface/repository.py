@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron.conversion._huggingface.config import CONFIG
 from megatron.conversion._huggingface.tensor_files import INDEX, SINGLE_FILE, indexed_files
 from megatron.errors import UsageError
+from megatron.tokenizer._files import read_bytes
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -40,6 +41,13 @@ class Repository:
 
     def has_tokenizer(self) -> bool:
         return not self._is_local or any(map(self.file, _TOKENIZER_FILES))
+
+    def wordpiece_files(self) -> dict[str, bytes]:
+        """Those of an older BERT, which has a vocab.txt and no tokenizer.json. Otherwise none."""
+        if self.file("tokenizer.json") or not self.file("vocab.txt"):
+            return {}
+        paths = {name: self.file(name) for name in ("vocab.txt", "tokenizer_config.json")}
+        return {name: read_bytes("the file", str(path)) for name, path in paths.items() if path}
 
     def weight_files(self) -> list[Path]:
         if single := self.file(SINGLE_FILE):

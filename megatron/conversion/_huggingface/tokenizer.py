@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from megatron.conversion._huggingface.sentencepiece import sentencepiece_engine
+from megatron.conversion._huggingface.wordpiece import ROLES, wordpiece_engine
+from megatron.data.masking import SpecialTokens
 from megatron.errors import UsageError
 from megatron.tokenizer import Tokenizer
 from megatron.tokenizer._base import UnsupportedError
@@ -48,6 +50,34 @@ def export_tokenizer(tokenizer: Tokenizer | None) -> ExportedTokenizer:
     return ExportedTokenizer(files, ids, is_qwen2=str(class_name).startswith("Qwen2"))
 
 
+def export_encoder_tokenizer(tokenizer: Tokenizer | None) -> ExportedTokenizer:
+    """The same for BERT, whose users need its special tokens by their roles, and token types."""
+    if tokenizer is None:
+        return ExportedTokenizer({}, {})
+    special = SpecialTokens.of(tokenizer)
+    roles = {f"{role}_token": tokenizer.inv_vocab[i] for role, i in special._asdict().items()}
+    config = json_object(tokenizer.name, tokenizer.files, CONFIG)
+    if DEFINITION in tokenizer.files:
+        files = dict(tokenizer.files)
+    elif "vocab.txt" in tokenizer.files:
+        lower = tokenizer.name == "BertWordPieceLowerCase"
+        normalizer = normalizers.BertNormalizer(lowercase=lower)
+        engine = wordpiece_engine(tokenizer.vocab, normalizer, longest_word=200)
+        _check_same_ids(engine, tokenizer)
+        files = {DEFINITION: engine.to_str().encode()}
+    else:
+        raise UsageError(
+            f"--tokenizer-type {tokenizer.name} cannot be exported with BERT.\n{_REMEDY}"
+        )
+    if not config.get("tokenizer_class"):
+        inputs = ["input_ids", "attention_mask"]
+        if roles["cls_token"] == "[CLS]":
+            roles, inputs = ROLES | roles, ["input_ids", "token_type_ids", "attention_mask"]
+        config = roles | config | _PLAIN_CLASS | {"model_input_names": inputs}
+        files[CONFIG] = json.dumps(config, indent=2).encode() + b"\n"
+    return ExportedTokenizer(files, {"pad_token_id": special.pad})
+
+
 def _with_class(tokenizer: Tokenizer) -> Mapping[str, bytes]:
     config = json_object(tokenizer.name, tokenizer.files, CONFIG)
     if config.get("tokenizer_class"):
@@ -77,16 +107,20 @@ def _translated(tokenizer: Tokenizer) -> dict[str, bytes]:
         # What precedes a document in training is the end of the one before.
         config |= {"bos_token": end, "eos_token": end}
         engine.add_special_tokens([end])
-    for text in _PROBES:
-        if engine.encode(text).ids != tokenizer.tokenize(text):
-            raise UsageError(
-                f"this {tokenizer.name} has no equal in Hugging Face's format: the ids of "
-                f"{text!r} would differ.\n{_REMEDY}"
-            )
+    _check_same_ids(engine, tokenizer)
     return {
         DEFINITION: engine.to_str().encode(),
         CONFIG: json.dumps(config, indent=2).encode() + b"\n",
     }
+
+
+def _check_same_ids(engine: tokenizers.Tokenizer, tokenizer: Tokenizer) -> None:
+    for text in _PROBES:
+        if engine.encode(text, add_special_tokens=False).ids != tokenizer.tokenize(text):
+            raise UsageError(
+                f"this {tokenizer.name} has no equal in Hugging Face's format: the ids of "
+                f"{text!r} would differ.\n{_REMEDY}"
+            )
 
 
 def _byte_level_engine(tokenizer: Tokenizer) -> tokenizers.Tokenizer:

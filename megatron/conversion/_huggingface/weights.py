@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from megatron.conversion._architecture import Architecture
-from megatron.conversion._contents import EMBEDDINGS, OUTPUT_LAYER
+from megatron.conversion._contents import EMBEDDINGS, OUTPUT_BIAS, OUTPUT_LAYER
 from megatron.placement import Box, Shape
+from megatron.storage.legacy.names import TOKEN_TYPES
 
 HEAD = "lm_head.weight"
+BINARY_HEAD = "cls.seq_relationship"
 
-_POSITIONS = "model/language_model.embedding.position_embeddings"
+_EMBEDDING = "model/language_model.embedding"
+_POSITIONS = f"{_EMBEDDING}.position_embeddings"
 _ENCODER = "model/language_model.encoder"
 _QKV = "self_attention.query_key_value"
 
@@ -26,16 +29,18 @@ class Weight:
     rows: tuple[range, ...]
     """Their tensor is these rows of ours, one range after the other."""
     transposed: bool = False
+    unused_rows: int = 0
+    """Theirs begins with this many rows that ours lacks. They are written as zeros."""
 
     @property
     def their_shape(self) -> Shape:
-        shape = (sum(map(len, self.rows)), *self.shape[1:])
+        shape = (self.unused_rows + sum(map(len, self.rows)), *self.shape[1:])
         return shape[::-1] if self.transposed else shape
 
     def boxes(self) -> Iterator[Box]:
         """The ranges as boxes of our tensor, held by theirs once that is no longer transposed."""
         origin = (0,) * len(self.shape[1:])
-        starts = accumulate(map(len, self.rows), initial=0)
+        starts = accumulate(map(len, self.rows), initial=self.unused_rows)
         for rows, start in zip(self.rows, starts, strict=False):
             yield Box((rows.start, *origin), (len(rows), *self.shape[1:]), (start, *origin))
 
@@ -111,6 +116,82 @@ def llama_weights(flags: Architecture, vocabulary: int) -> list[Weight]:
         _Module("model.norm", f"{_ENCODER}.final_layernorm", (hidden,)),
     ]
     return _with_head(modules, flags, vocabulary)
+
+
+def bert_weights(flags: Architecture, vocabulary: int) -> list[Weight]:
+    """BERT, and with no `post_norm` MegatronBert, which has its norms in other places."""
+    head = {
+        "dense": "cls.predictions.transform.dense",
+        "layernorm": "cls.predictions.transform.LayerNorm",
+    }
+    return _encoder_weights(flags, vocabulary, "bert", "cls.predictions", head)
+
+
+def roberta_weights(flags: Architecture, vocabulary: int) -> list[Weight]:
+    head = {"dense": "lm_head.dense", "layernorm": "lm_head.layer_norm"}
+    return _encoder_weights(flags, vocabulary, "roberta", "lm_head", head)
+
+
+def _encoder_weights(
+    flags: Architecture, vocabulary: int, body: str, output: str, head: dict[str, str]
+) -> list[Weight]:
+    hidden, ffn = flags["hidden_size"], flags["ffn_hidden_size"]
+    vector, square, qkv = (hidden,), (hidden, hidden), (3 * hidden, hidden)
+    queries, keys, values = _attention_rows(flags)
+    layer = [
+        _Module("attention.self.query", _QKV, qkv, rows=queries),
+        _Module("attention.self.key", _QKV, qkv, rows=keys),
+        _Module("attention.self.value", _QKV, qkv, rows=values),
+        _Module("attention.output.dense", "self_attention.dense", square),
+        _Module("intermediate.dense", "mlp.dense_h_to_4h", (ffn, hidden)),
+        _Module("output.dense", "mlp.dense_4h_to_h", (hidden, ffn)),
+    ]
+    if flags["post_norm"]:
+        layer += [
+            _Module("attention.output.LayerNorm", "post_attention_layernorm", vector),
+            _Module("output.LayerNorm", "post_mlp_layernorm", vector),
+        ]
+        norm = _Module(f"{body}.embeddings.LayerNorm", f"{_EMBEDDING}.layernorm", vector)
+    else:
+        layer += [
+            _Module("attention.ln", "input_layernorm", vector),
+            _Module("ln", "post_attention_layernorm", vector),
+        ]
+        norm = _Module(f"{body}.encoder.ln", f"{_ENCODER}.final_layernorm", vector)
+    modules = [
+        norm,
+        *_layers(f"{body}.encoder.layer", layer, flags),
+        _Module(head["dense"], "model/lm_head.dense", square),
+        _Module(head["layernorm"], "model/lm_head.layernorm", vector),
+    ]
+    if flags["bert_binary_head"]:
+        modules += [
+            _Module(f"{body}.pooler.dense", "model/language_model.pooler.dense", square),
+            _Module(BINARY_HEAD, "model/binary_head", (2, hidden)),
+        ]
+    weights = _encoder_tables(flags, vocabulary, f"{body}.embeddings")
+    weights += (weight for module in modules for weight in replace(module, bias=True).weights())
+    bias = Weight(f"{output}.bias", OUTPUT_BIAS, (vocabulary,), (range(vocabulary),))
+    if not flags["untie_embeddings_and_output_weights"]:
+        return [*weights, bias]
+    decoder = Weight(f"{output}.decoder.weight", OUTPUT_LAYER, (vocabulary, hidden), bias.rows)
+    return [*weights, decoder, replace(bias, theirs=f"{output}.decoder.bias")]
+
+
+def _encoder_tables(flags: Architecture, vocabulary: int, prefix: str) -> list[Weight]:
+    def table(theirs: str, ours: str, rows: int) -> Weight:
+        return Weight(
+            f"{prefix}.{theirs}.weight", ours, (rows, flags["hidden_size"]), (range(rows),)
+        )
+
+    words = table("word_embeddings", EMBEDDINGS, vocabulary)
+    positions = table(
+        "position_embeddings", f"{_POSITIONS}.weight", flags["max_position_embeddings"]
+    )
+    types = table("token_type_embeddings", f"model/{TOKEN_TYPES}", flags["num_token_types"])
+    if not flags["num_token_types"]:  # theirs always has the table, and zeros there add nothing
+        types = replace(words, theirs=types.theirs, rows=(), unused_rows=2)
+    return [words, replace(positions, unused_rows=flags.get("first_position", 0)), types]
 
 
 def _attention_rows(flags: Architecture) -> list[tuple[range, ...]]:

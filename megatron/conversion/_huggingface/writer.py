@@ -1,7 +1,8 @@
 """A checkpoint as a folder that `transformers` loads."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,20 +12,21 @@ from torch import Tensor
 
 from megatron.arguments.check_flags import MODEL_SIZES
 from megatron.conversion._architecture import effective_architecture, name_mismatch
-from megatron.conversion._contents import EMBEDDINGS, Contents
+from megatron.conversion._contents import EMBEDDINGS, OUTPUT_BIAS, Contents
 from megatron.conversion._huggingface.config import CONFIG, write_config
 from megatron.conversion._huggingface.families import QWEN2, Family, family_of
 from megatron.conversion._huggingface.tensor_files import DTYPES, PendingTensor, write_tensors
-from megatron.conversion._huggingface.tokenizer import export_tokenizer
+from megatron.conversion._huggingface.tokenizer import export_encoder_tokenizer, export_tokenizer
 from megatron.conversion._huggingface.weights import Weight
 from megatron.conversion._tokenizer import carried_tokenizer
-from megatron.conversion._v25.model import gpt_sizes
+from megatron.conversion._v25.model import v25_sizes
 from megatron.errors import UsageError
+from megatron.model.kinds import flags_of_tensors, model_kind
 from megatron.placement import Placement
 from megatron.storage.files import synced_file
 
 _SIZES = (*MODEL_SIZES, "ffn_hidden_size", "kv_channels")
-_REMEDY = "Only GPTModel can be exported; keep this model in the megatron format."
+_REMEDY = "Only GPTModel and BertModel can be exported; keep this model in the megatron format."
 
 
 class HuggingFaceWriter:
@@ -34,14 +36,21 @@ class HuggingFaceWriter:
         self.contents = contents = contents.as_release()
         flags = _flags(contents)
         family = family_of(flags)
+        tokenizer = carried_tokenizer(contents.metadata["args"], contents.files)
+        export = export_encoder_tokenizer if family.output else export_tokenizer
+        self._tokenizer = export(tokenizer)
+        if family.skips_positions:
+            flags["first_position"] = (self._tokenizer.ids.setdefault("pad_token_id", 1) or 0) + 1
         self._weights = family.weights(flags, flags["padded_vocab_size"])
+        if family.output and flags["untie_embeddings_and_output_weights"]:
+            # Their head has a second bias, which it would report as missing.
+            bias = next(weight for weight in self._weights if weight.ours == OUTPUT_BIAS)
+            self._weights.append(replace(bias, theirs=f"{family.output}.bias"))
         self._check_tensors(family)
 
-        tokenizer = carried_tokenizer(contents.metadata["args"], contents.files)
-        self._tokenizer = export_tokenizer(tokenizer)
         dtype = str(contents.source.dtype(EMBEDDINGS)).removeprefix("torch.")
         self._config = write_config(family, flags) | self._tokenizer.ids | {"torch_dtype": dtype}
-        self.notes = list(self._notes(family))
+        self.notes = list(self._notes(family, flags))
 
     def write(self, folder: Path) -> None:
         config = json.dumps(self._config, indent=2).encode() + b"\n"
@@ -76,7 +85,7 @@ class HuggingFaceWriter:
             if (dtype := self.contents.source.dtype(name)) not in DTYPES.values():
                 raise UsageError(f"{name} is {dtype}, which is not exported.\n{_REMEDY}")
 
-    def _notes(self, family: Family) -> Iterator[str]:
+    def _notes(self, family: Family, flags: Mapping[str, Any]) -> Iterator[str]:
         size, rows = self.contents.metadata.get("tokenizer_size"), self._config["vocab_size"]
         if not self._tokenizer.files:
             yield (
@@ -88,6 +97,12 @@ class HuggingFaceWriter:
                 "for a qwen2 model, AutoTokenizer of transformers 5 cuts text by Qwen's rules, "
                 "which gives other ids. Load this tokenizer with PreTrainedTokenizerFast."
             )
+        if family.output and flags["bias_gelu_fusion"] and not flags["openai_gelu"]:
+            yield (
+                "transformers has one GELU for the layers and the head, so the head gets the "
+                "layers' tanh form, which is within 0.0005 of its own. A model that is trained "
+                "with --no-bias-gelu-fusion or --openai-gelu is exported exactly."
+            )
         if size is not None and size < rows:
             yield (
                 f"{rows - size} embedding rows have no token. They were trained as part of the "
@@ -97,11 +112,14 @@ class HuggingFaceWriter:
 
 def _flags(contents: Contents) -> dict[str, Any]:
     args = contents.metadata["args"]
+    if model_kind(contents.shapes) == "biencoder":
+        raise UsageError(f"transformers has no class for a two-tower model.\n{_REMEDY}")
     if EMBEDDINGS not in contents.shapes:
         raise UsageError(f"the model lacks {EMBEDDINGS}.\n{_REMEDY}")
     if not all(map(args.get, _SIZES)):  # as in files from before v2.5
-        args = args | gpt_sizes(contents)
+        args = args | v25_sizes(contents)
     return effective_architecture(args) | {
         "padded_vocab_size": contents.shapes[EMBEDDINGS][0],
+        **flags_of_tensors(contents.shapes),
         **{name: args[name] for name in ("attention_dropout", "hidden_dropout") if name in args},
     }

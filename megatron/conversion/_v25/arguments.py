@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from megatron.conversion._contents import Contents
+from megatron.model.kinds import model_kind
 from megatron.storage.legacy.metadata import EXPORT_RECORD
 from megatron.storage.legacy.names import WORD_EMBEDDINGS
 
@@ -22,10 +23,12 @@ def v25_arguments(contents: Contents, settings: Mapping[str, Any]) -> dict[str, 
     metadata, saved = contents.metadata, contents.metadata["args"]
     embeddings = f"model/{WORD_EMBEDDINGS}"
     dtype = contents.source.dtype(embeddings)
+    is_bert = model_kind(contents.shapes) == "bert"
+    usual_tokenizer = "BertWordPieceLowerCase" if is_bert else "GPT2BPETokenizer"
     changes = {
         **settings,
         **{name: metadata[name] for name in _COUNTS},
-        "tokenizer_type": saved.get("tokenizer_type") or "GPT2BPETokenizer",
+        "tokenizer_type": saved.get("tokenizer_type") or usual_tokenizer,
         "fp16": dtype == torch.float16,
         "bf16": dtype == torch.bfloat16,
         "params_dtype": dtype,

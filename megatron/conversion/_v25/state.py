@@ -12,6 +12,7 @@ from megatron.conversion._v25.layout import Chunk
 from megatron.conversion._v25.model import EMBEDDING, ENCODER
 from megatron.errors import UsageError
 from megatron.learning_rates import AnnealingLR
+from megatron.storage.legacy.names import TIED_COPY
 from megatron.storage.legacy.optimizer import MOMENTS, possible_groups
 from megatron.storage.legacy.pickling import LazyTensor
 
@@ -37,8 +38,12 @@ def _nested(chunk: Chunk, slice_of: Slicer) -> dict[str, Any]:
         elif own_name.startswith(EMBEDDING):
             table = own_name.removeprefix(EMBEDDING).removesuffix(".weight")
             body.setdefault("embedding", {})[table] = OrderedDict(weight=weight)
-        else:
+        elif own_name == TIED_COPY:
             model["word_embeddings_for_head"] = OrderedDict(weight=weight)
+        else:  # BERT's pooler and heads
+            level = body if own_name.startswith("language_model.") else model
+            module, _, key = own_name.removeprefix("language_model.").partition(".")
+            level.setdefault(module, OrderedDict())[key] = weight
     return model
 
 

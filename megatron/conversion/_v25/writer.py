@@ -12,10 +12,11 @@ import torch
 from megatron.conversion._contents import Contents
 from megatron.conversion._v25.arguments import v25_arguments
 from megatron.conversion._v25.layout import V25Layout
-from megatron.conversion._v25.model import gpt_sizes
+from megatron.conversion._v25.model import v25_sizes
 from megatron.conversion._v25.state import model_entries, optimizer_entry, restored_schedule
 from megatron.conversion._v25.vocabulary import choose_padding
 from megatron.errors import UsageError
+from megatron.model.kinds import flags_of_tensors
 from megatron.storage.legacy.grid import rank_file
 from megatron.storage.legacy.names import WORD_EMBEDDINGS
 from megatron.storage.legacy.optimizer import MOMENTS
@@ -34,7 +35,7 @@ class V25Writer:
         self, contents: Contents, layout: V25Layout, vocab_divisor: int | None = None
     ) -> None:
         metadata = contents.metadata
-        sizes = gpt_sizes(contents)
+        sizes = v25_sizes(contents)
         layout.check(sizes)
         if metadata["iteration"] == 0 and not contents.release:
             raise UsageError("v2.5 cannot resume at iteration 0.\nAdd --release.")
@@ -103,6 +104,8 @@ class V25Writer:
         flags = self._layout.flags()
         flags += f" --make-vocab-size-divisible-by {args['make_vocab_size_divisible_by']}"
         flags += "".join(f" --{name}" for name in ("fp16", "bf16") if args[name])
+        if flags_of_tensors(self.contents.shapes).get("bert_binary_head") is False:
+            flags += " --bert-no-binary-head"
         if not release:
             flags += " --no-load-rng" + " --no-load-optim" * (self._schedule is None)
         yield f"give v2.5 the model's flags and {flags}"

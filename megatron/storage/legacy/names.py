@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 WORD_EMBEDDINGS = "language_model.embedding.word_embeddings.weight"
+POSITIONS = "language_model.embedding.position_embeddings.weight"
+TOKEN_TYPES = "language_model.embedding.tokentype_embeddings.weight"
 TIED_COPY = "word_embeddings.weight"
 """The last stage's copy of the word embeddings."""
 
@@ -21,8 +23,8 @@ def _module(name: str, weight: int | None = None, bias: int | None = None) -> di
 # In the order of `named_parameters()`, each with the axis that tensor parallelism cuts, if any.
 _AXES: dict[str, int | None] = {
     WORD_EMBEDDINGS: 0,
-    "language_model.embedding.position_embeddings.weight": None,
-    "language_model.embedding.tokentype_embeddings.weight": None,
+    POSITIONS: None,
+    TOKEN_TYPES: None,
     **_module(_LAYER + "input_layernorm"),
     **_module(_LAYER + "self_attention.query_key_value", weight=0, bias=0),
     **_module(_LAYER + "self_attention.dense", weight=1),

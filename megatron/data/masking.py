@@ -1,0 +1,137 @@
+"""Choosing the tokens that BERT is to predict, and hiding them."""
+
+from __future__ import annotations
+
+import unicodedata
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron.errors import UsageError
+from megatron.tokenizer import Tokenizer
+
+__all__ = ["Masker", "SpecialTokens", "padded_sample"]
+
+_SPELLINGS = {
+    "cls": ("[CLS]", "<s>"),
+    "sep": ("[SEP]", "</s>"),
+    "pad": ("[PAD]", "<pad>"),
+    "mask": ("[MASK]", "<mask>"),
+}
+
+
+class SpecialTokens(NamedTuple):
+    cls: int
+    sep: int
+    pad: int
+    mask: int
+
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> SpecialTokens:
+        """By BERT's names for them, or by RoBERTa's."""
+        ids = []
+        for names in _SPELLINGS.values():
+            found = [tokenizer.vocab[name] for name in names if name in tokenizer.vocab]
+            if not found:
+                raise UsageError(
+                    f"BERT needs a token {' or '.join(names)}, and this {tokenizer.name} has "
+                    "neither.\nUse BertWordPieceLowerCase or BertWordPieceCase, or "
+                    "HuggingFaceTokenizer with the tokenizer of a BERT or a RoBERTa."
+                )
+            ids.append(found[0])
+        return SpecialTokens(*ids)
+
+
+@dataclass(frozen=True, eq=False)
+class Masker:
+    """Masks runs of words, by v2.5's rule."""
+
+    special: SpecialTokens
+    continues_word: np.ndarray
+    """For each id of the vocabulary, whether it belongs to the word of the token before it."""
+    probability: float
+    max_ngram: int
+
+    @classmethod
+    def of(
+        cls, tokenizer: Tokenizer, probability: float, max_ngram: int = 3, whole_words: bool = True
+    ) -> Masker:
+        special = SpecialTokens.of(tokenizer)
+        continues = _continuations(tokenizer) & whole_words
+        return cls(special, continues, probability, max_ngram)
+
+    def __call__(
+        self, tokens: np.ndarray, eligible: np.ndarray, most: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens with at most `most` of the eligible ones hidden, and labels that are -1 elsewhere."""
+        budget = min(most, max(1, round(self.probability * len(tokens))))
+        chosen = self._choose(tokens, np.flatnonzero(eligible), int(budget), rng)
+        text, labels = tokens.copy(), np.full(len(tokens), -1)
+        labels[chosen] = tokens[chosen]
+        fate, draw = rng.random((2, len(chosen)))
+        any_token = (draw * len(self.continues_word)).astype(np.int64)
+        text[chosen] = np.where(
+            fate < 0.8, self.special.mask, np.where(fate < 0.9, tokens[chosen], any_token)
+        )
+        return text, labels
+
+    def _choose(
+        self, tokens: np.ndarray, places: np.ndarray, budget: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        starts_word = ~self.continues_word[tokens[places]]
+        starts_word[:1] = True
+        bounds = [*np.flatnonzero(starts_word).tolist(), len(places)]  # of words, within `places`
+        words = len(bounds) - 1
+        keys, draws = rng.random((2, words))
+        odds = np.cumsum(1 / np.arange(1, self.max_ngram + 1))
+        lengths = (1 + odds.searchsorted(draws * odds[-1])).tolist()
+        taken = bytearray(len(places))
+        for word in keys.argsort(kind="stable").tolist():
+            if budget <= 0:
+                break
+            start, end = bounds[word], min(word + lengths[word], words)
+            while bounds[end] - start > budget:
+                end -= 1
+            count = bounds[end] - start
+            if 1 not in taken[start : start + count]:
+                taken[start : start + count] = b"\1" * count
+                budget -= count
+        return places[np.frombuffer(taken, np.bool_)]
+
+
+def padded_sample(
+    text: np.ndarray, types: np.ndarray, labels: np.ndarray, length: int, pad: int, **scalars: int
+) -> dict[str, np.ndarray | int]:
+    """An entry of a BERT data set, from the values at its real tokens."""
+    rows = np.zeros((5, length), np.int64)
+    rows[0], rows[2] = pad, -1
+    for row, values in zip(rows, (text, types, labels, labels >= 0, 1), strict=True):
+        row[: len(text)] = values
+    keys = ("text", "types", "labels", "loss_mask", "padding_mask")
+    return {**dict(zip(keys, rows, strict=True)), **scalars}
+
+
+@lru_cache(maxsize=1)
+def _continuations(tokenizer: Tokenizer) -> np.ndarray:
+    vocab = tokenizer.vocab
+    # WordPiece marks the tokens that go on. SentencePiece and byte-level BPE mark those that begin.
+    rules = {"##": _is_marked, "\u2581": _is_word_part, "\u0120": _is_ascii_word_part}
+    rule = rules[max(rules, key=lambda mark: sum(token.startswith(mark) for token in vocab))]
+    continues = np.zeros(tokenizer.vocab_size, np.bool_)
+    continues[[number for token, number in vocab.items() if token and rule(token)]] = True
+    return continues
+
+
+def _is_marked(token: str) -> bool:
+    return token.startswith("##")
+
+
+def _is_word_part(token: str) -> bool:
+    """Wide characters are those of scripts without spaces, whose sentences are not one word."""
+    return token[0].isalnum() and unicodedata.east_asian_width(token[0]) != "W"
+
+
+def _is_ascii_word_part(token: str) -> bool:
+    return token[0].isascii() and token[0].isalnum()
