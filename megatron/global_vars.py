@@ -60,6 +60,7 @@ def set_global_variables(
     if tokenizer is not None and ours.mask_padded_vocab:
         args.trained_vocab_size = tokenizer.vocab_size
     args.tokenizer_fingerprint = tokenizer and tokenizer.fingerprint
+    args.tokenizer_identity = tokenizer and tokenizer.identity
     _globals = _Globals(args, build_num_microbatches_calculator(args), tokenizer, Timers())
     if open_logs:
         open_log_writers()

@@ -20,6 +20,7 @@ _NEEDS = {
     "async_save": ("save",),
     "keep_last_n_checkpoints": ("save",),
     "save_best": ("save",),
+    "data_parallel_shard_size": ("use_torch_fsdp2", "use_distributed_optimizer"),
     "finetune": ("load",),
     "ckpt_step": ("load",),
     "loss_scale": ("fp16", "bf16"),
@@ -30,6 +31,10 @@ _NEEDS = {
 _KEEP_ONE = "Keep one of them."
 _EXCLUSIVE = (
     ("fp16", "bf16", _KEEP_ONE),
+    ("use_torch_fsdp2", "use_distributed_optimizer", _KEEP_ONE),
+    ("use_torch_fsdp2", "optimizer_cpu_offload", _KEEP_ONE),
+    ("post_norm", "apply_residual_connection_post_layernorm", _KEEP_ONE),
+    ("post_norm", "fp32_residual_connection", _KEEP_ONE),
     ("swiglu", "openai_gelu", _KEEP_ONE),
     ("seq_length", "encoder_seq_length", _KEEP_ONE),
     ("override_lr_scheduler", "use_checkpoint_lr_scheduler", _KEEP_ONE),
@@ -41,6 +46,17 @@ _EXCLUSIVE = (
     ("train_samples", "lr_warmup_iters", "Use --lr-warmup-samples."),
     ("lr_warmup_fraction", "lr_warmup_iters", _KEEP_ONE),
     ("lr_warmup_fraction", "lr_warmup_samples", _KEEP_ONE),
+    ("train_epochs", "train_iters", _KEEP_ONE),
+    ("train_epochs", "train_samples", _KEEP_ONE),
+    ("lr_warmup_iters", "lr_warmup_samples", _KEEP_ONE),
+    ("lr_decay_iters", "lr_decay_samples", _KEEP_ONE),
+    ("lr_warmup_iters", "rampup_batch_size", "Use --lr-warmup-samples."),
+    ("lr_decay_iters", "rampup_batch_size", "Use --lr-decay-samples."),
+    *(
+        (f"{split}_data_path", other, "Give each split its own data, or let --split divide it.")
+        for split in ("train", "valid", "test")
+        for other in ("data_path", "split")
+    ),
 )
 
 TOKENIZER_INPUTS = {
@@ -97,6 +113,9 @@ def _check_combinations(args: Namespace) -> None:
             raise UsageError(
                 f"{spell(dest)} needs --position-embedding-type rope.\nAdd that, or remove it."
             )
+    for flag in FLAGS:
+        if flag.dest.startswith("lamb_") and _is_set(args, flag.dest) and args.optimizer != "lamb":
+            raise UsageError(f"{flag.name} needs --optimizer lamb.\nAdd that, or remove it.")
     for dest, alternatives in _NEEDS.items():
         if _is_set(args, dest) and not any(_is_set(args, other) for other in alternatives):
             needed = " or ".join(map(spell, alternatives))

@@ -13,7 +13,10 @@ def check_training_args(args: Namespace) -> None:
     if args.lr is None:
         raise UsageError("training needs a learning rate.\nAdd --lr, as in --lr 3e-4.")
     if args.train_iters is None and args.train_samples is None:
-        raise UsageError("training needs a length.\nAdd --train-iters or --train-samples.")
+        raise UsageError(
+            "training needs a length.\n"
+            "Add --train-iters or --train-samples; under pretrain(), --train-epochs will do too."
+        )
     if args.train_samples is not None:
         first_batch = build_num_microbatches_calculator(args).get_current_global_batch_size()
         if args.train_samples < first_batch:

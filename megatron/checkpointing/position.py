@@ -12,6 +12,13 @@ from megatron.microbatches import build_num_microbatches_calculator, iterations_
 from megatron.mpu.random import get_dropout_seed, set_dropout_seed
 
 _REQUEST_FLAGS = ("train_iters", "global_batch_size", "eval_iters", "eval_interval")
+BATCH_SETTINGS = (
+    "global_batch_size",
+    "rampup_batch_size",
+    "micro_batch_size",
+    "data_parallel_size",
+)
+"""`args.batch_history` lists the earlier values of these, each with where it held until."""
 
 
 def samples_requested(args: Namespace) -> list[int]:
@@ -40,10 +47,7 @@ def restore_position(saved: dict[str, Any], in_place: bool) -> None:
         if (before := saved_args.get(name)) not in (None, now := getattr(args, name)):
             print_rank_0(f"warning: {spell(name)} was {before}, and is {now} from here on.")
 
-    args.data_fingerprints = saved_args.get("data_fingerprints")
-    args.data_requests = saved_args.get("data_requests")
-    if not args.data_requests and all(saved_args.get(name) is not None for name in _REQUEST_FLAGS):
-        args.data_requests = [samples_requested(Namespace(**saved_args))]
+    restore_data_order(args, saved)
     if in_place:
         args.saved_iteration = iteration
         best = saved_args.get("best_validation")
@@ -56,11 +60,29 @@ def restore_position(saved: dict[str, Any], in_place: bool) -> None:
     _compare_order(args, saved_args)
 
 
+def restore_data_order(args: Namespace, saved: dict[str, Any]) -> None:
+    """Take over what fixes the order of the samples, and which of them each step so far has had."""
+    saved_args = saved["args"]
+    for name in ("data_fingerprints", "data_requests", "data_position"):
+        setattr(args, name, saved_args.get(name))
+    args.earlier_data_path = saved_args.get("data_path")
+    if not args.data_requests and all(saved_args.get(name) is not None for name in _REQUEST_FLAGS):
+        args.data_requests = [samples_requested(Namespace(**saved_args))]
+
+    args.batch_history = list(saved_args.get("batch_history") or ())
+    before = {name: saved_args.get(name, getattr(args, name)) for name in BATCH_SETTINGS}
+    if any(value != getattr(args, name) for name, value in before.items()):
+        until = {"iteration": saved["iteration"], "consumed": args.consumed_train_samples}
+        args.batch_history.append(until | before)
+
+
 def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
     """With the first request kept, the order of the samples depends on these settings alone."""
     names = ["seed", "seq_length", "dataloader_type"]
     if not (args.data_fingerprints and args.data_fingerprints["train"]):
-        names += ["data_path", "split"]  # otherwise the data itself is compared, once it is open
+        names.append("split")  # otherwise the data itself is compared, once it is open
+        if args.dataloader_type == "cyclic" or _paths(saved) != _paths(vars(args)):
+            names.append("data_path")
     remedy = ""
     if args.dataloader_type == "cyclic":
         names.append("data_sharding")
@@ -70,6 +92,12 @@ def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
     changed = [name for name in names if name in saved and saved[name] != getattr(args, name)]
     if changed:
         warn_of_another_order(", ".join(changed), remedy)
+
+
+def _paths(flags: dict[str, Any]) -> list[Any]:
+    """`--data-path` without its weights."""
+    entries = flags.get("data_path") or []
+    return entries[1::2] or entries
 
 
 def warn_of_another_order(what: str, remedy: str = "") -> None:

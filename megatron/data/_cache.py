@@ -12,8 +12,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 
@@ -28,20 +31,51 @@ _POLL_SECONDS = 0.05
 Builder = Callable[[], Sequence[np.ndarray]]
 
 
+class _Stored(NamedTuple):
+    arrays: Sequence[np.ndarray]
+    paths: Sequence[Path] = ()
+
+
 class IndexArrays:
-    """Arrays that pickle as their paths if they are mapped from files."""
+    """Arrays that are made when first needed, and pickle as their paths if they have files."""
 
-    def __init__(self, arrays: Sequence[np.ndarray], paths: Sequence[Path] = ()) -> None:
-        self.arrays = arrays
-        self._paths = paths
+    def __init__(self, make: Callable[[], _Stored]) -> None:
+        self._state: Callable[[], _Stored] | _Stored = make
 
-    @classmethod
-    def load(cls, paths: Sequence[Path]) -> "IndexArrays":
-        mapped = [np.lib.format.open_memmap(path, mode="r") for path in paths]
-        return cls([np.asarray(array) for array in mapped], paths)  # plain arrays index faster
+    @property
+    def arrays(self) -> Sequence[np.ndarray]:
+        return self.resolve().arrays
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (IndexArrays.load, (self._paths,)) if self._paths else (IndexArrays, (self.arrays,))
+    def resolve(self) -> _Stored:
+        if not isinstance(self._state, _Stored):
+            self._state = self._state()
+        return self._state
+
+    def __getstate__(self) -> _Stored:
+        stored = self.resolve()
+        return _Stored((), stored.paths) if stored.paths else stored
+
+    def __setstate__(self, stored: _Stored) -> None:
+        self._state = _load(stored.paths) if stored.paths else stored
+
+
+_pending: ContextVar["WeakSet[IndexArrays] | None"] = ContextVar("pending", default=None)
+
+
+@contextmanager
+def indexes_put_off() -> Iterator[None]:
+    """Build indexes at the end of the block, and only those of data sets that are still in use.
+
+    A run can then ask its provider what data there is, and keep another order than it is offered.
+    """
+    pending: WeakSet[IndexArrays] = WeakSet()
+    token = _pending.set(pending)
+    try:
+        yield
+    finally:
+        _pending.reset(token)
+    for index in list(pending):
+        index.resolve()
 
 
 def cached_index(
@@ -60,7 +94,26 @@ def cached_index(
     """
     cache_path = setting("data_cache_path", cache_path)
     if cache_path is None and entries < _SMALLEST_CACHED:
-        return IndexArrays(build())
+        index = IndexArrays(lambda: _Stored(build()))
+    else:
+        index = IndexArrays(
+            partial(_find_or_build, build, kind, names, inputs, cache_path, data_prefix)
+        )
+    if (pending := _pending.get()) is None:
+        index.resolve()
+    else:
+        pending.add(index)
+    return index
+
+
+def _find_or_build(
+    build: Builder,
+    kind: str,
+    names: Sequence[str],
+    inputs: Sequence[np.ndarray | int],
+    cache_path: StrPath | None,
+    data_prefix: StrPath | None,
+) -> _Stored:
     stem = f"{kind}-{_digest(inputs)}"
     candidates = [
         [folder / f"{stem}-{name}.npy" for name in names]
@@ -80,14 +133,14 @@ def cached_index(
                 arrays = arrays or build()
                 for path, array in zip(paths, arrays, strict=True):
                     _write_atomically(path, array)
-            return IndexArrays.load(paths)
+            return _load(paths)
         except OSError as error:
             if cache_path is not None and paths is candidates[0]:
                 print_rank_0(
                     f"warning: --data-cache-path {cache_path} cannot be written "
                     f"({error.strerror or error}), so an index is kept elsewhere."
                 )
-    return IndexArrays(arrays or build())
+    return _Stored(arrays or build())
 
 
 def _folders(cache_path: StrPath | None, data_prefix: StrPath | None) -> Iterator[Path]:
@@ -108,9 +161,14 @@ def _digest(inputs: Sequence[np.ndarray | int]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _find(paths: Sequence[Path]) -> IndexArrays | None:
+def _load(paths: Sequence[Path]) -> _Stored:
+    mapped = [np.lib.format.open_memmap(path, mode="r") for path in paths]
+    return _Stored([np.asarray(array) for array in mapped], paths)  # plain arrays index faster
+
+
+def _find(paths: Sequence[Path]) -> _Stored | None:
     try:
-        return IndexArrays.load(paths)
+        return _load(paths)
     except (OSError, ValueError):  # missing, or cut off by a copy: build it again
         return None
 

@@ -1,13 +1,43 @@
-"""Catching data that was made with a larger vocabulary than the model's."""
+"""Catching data that was made with another tokenizer, or a larger vocabulary than the model's."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from megatron.data.indexed_dataset import TokenReader, data_file_path
-from megatron.data.indexed_dataset._files import StrPath
+from megatron.data.indexed_dataset._files import StrPath, record_file_path
 from megatron.errors import UsageError
 
 _WINDOW_BYTES = 4 << 20
 _MOST_WINDOWS = 256  # 1 GiB in all
+
+
+def check_tokenizer(reader: TokenReader, identity: Mapping[str, Any] | None) -> None:
+    """Refuse data whose record names another tokenizer than the one with this `identity`."""
+    if reader.record is None or identity is None:
+        return
+    made_with = reader.record.tokenizer
+    if difference := tokenizer_difference(made_with, identity, reader.record.append_eod):
+        raise UsageError(
+            f"{reader.path} was made with another tokenizer ({made_with['type']}) than the one "
+            f"given ({identity['type']}): {difference}.\n"
+            "Use the tokenizer that made the data, or preprocess the text again. If the ids do "
+            f"mean the same to both, delete {record_file_path(reader.path)}."
+        )
+
+
+def tokenizer_difference(
+    first: Mapping[str, Any], second: Mapping[str, Any], with_eod: bool
+) -> str | None:
+    """In what two tokenizers differ. Bare ids have no digest, so only their number counts."""
+    if first["vocab_size"] != second["vocab_size"]:
+        return f"they have {first['vocab_size']:,} and {second['vocab_size']:,} ids"
+    if first["digest"] and second["digest"] and first["digest"] != second["digest"]:
+        return "they give the same text different ids"
+    if with_eod and first["eod"] != second["eod"]:
+        return f"they end a document with {first['eod']} and with {second['eod']}"
+    return None
 
 
 def check_file(reader: TokenReader, vocab_size: int) -> None:

@@ -8,14 +8,11 @@ from typing import Any, SupportsIndex
 import numpy as np
 from torch.utils.data import Dataset
 
-from megatron.data._blend_order import blend_order
-from megatron.data._cache import cached_index
+from megatron.data._blend_index import BlendIndex
 from megatron.data.indexed_dataset._files import StrPath
 from megatron.errors import UsageError
 
 __all__ = ["BlendableDataset"]
-
-_BLOCK = 4096  # entries between stored counts
 
 
 class BlendableDataset(Dataset[Any]):
@@ -31,8 +28,8 @@ class BlendableDataset(Dataset[Any]):
         *,
         cache_path: StrPath | None = None,
     ) -> None:
-        self.datasets = datasets
-        self.weights = _normalized(weights, len(datasets))
+        self.datasets, self.cache_path = datasets, cache_path
+        self.weights = normalized_weights(weights, len(datasets))
         self._lengths = [len(dataset) for dataset in datasets]
         self.size = sum(self._lengths)
         if 0 in self._lengths:
@@ -40,20 +37,13 @@ class BlendableDataset(Dataset[Any]):
                 f"Data set {self._lengths.index(0)} of the blend, counting from 0, is empty.\n"
                 "Leave it out."
             )
-        self._index = cached_index(
-            self._build_index,
-            kind="blend",
-            names=("sources", "counts"),
-            inputs=(self.weights, self.size, _BLOCK),
-            entries=self.size,
-            cache_path=cache_path,
-            data_prefix=getattr(datasets[0], "data_prefix", None),
-        )
+        data_prefix = getattr(datasets[0], "data_prefix", None)
+        self._index = BlendIndex(self.weights, self.size, data_prefix, cache_path)
 
     @property
     def dataset_index(self) -> np.ndarray:
         """The data set that each entry comes from."""
-        return self._index.arrays[0]
+        return self._index.sources
 
     @cached_property
     def dataset_sample_index(self) -> np.ndarray:
@@ -68,24 +58,11 @@ class BlendableDataset(Dataset[Any]):
         return self.size
 
     def __getitem__(self, idx: SupportsIndex) -> Any:
-        sources, counts = self._index.arrays
-        source = sources.item(operator.index(idx))
-        block, rest = divmod(operator.index(idx) % self.size, _BLOCK)
-        earlier_in_block = sources[block * _BLOCK : block * _BLOCK + rest]
-        place = counts.item(block, source) + int(np.count_nonzero(earlier_in_block == source))
+        source, place = self._index.locate(operator.index(idx))
         return self.datasets[source][place % self._lengths[source]]
 
-    def _build_index(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each entry's source, and how many entries each source has had before each block."""
-        sources = blend_order(self.weights, self.size)
-        counts = np.zeros((self.size // _BLOCK + 1, len(self.datasets)), np.int64)
-        for block in range(1, len(counts)):
-            previous = sources[(block - 1) * _BLOCK : block * _BLOCK]
-            counts[block] = counts[block - 1] + np.bincount(previous, minlength=len(self.datasets))
-        return sources, counts
 
-
-def _normalized(weights: Sequence[float], datasets: int) -> np.ndarray:
+def normalized_weights(weights: Sequence[float], datasets: int) -> np.ndarray:
     values = np.array(weights, np.float64)
     if len(values) != datasets or (values < 0).any() or not 0 < values.sum() < np.inf:
         raise UsageError(

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, SupportsInt
+from typing import TYPE_CHECKING, Any, SupportsInt
 
 from megatron.errors import UsageError
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+# Data sets store a digest of this text's ids, so it must never change.
+_PROBE = "The Café's  No. 12345 isn't OPEN (yet)!\n\tÜber 3.14 ﬁne; 中文 слово\n\n  end"
+_PROBED_WORDS = 2000
 
 
 class UnsupportedError(UsageError, NotImplementedError):
@@ -49,6 +54,32 @@ class Tokenizer(ABC):
     def fingerprint(self) -> str:
         """Equal for two tokenizers that give each token the same id, however they were saved."""
         return hashlib.sha256(json.dumps(self.vocab, sort_keys=True).encode()).hexdigest()[:16]
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What a data set records of its tokenizer, as JSON values."""
+        try:
+            eod = self.eod
+        except UnsupportedError:
+            eod = None
+        vocab = self._vocab_of_text()
+        return {
+            "type": self.name,
+            "vocab_size": self.vocab_size if vocab is None else max(vocab.values()) + 1,
+            "eod": eod,
+            "digest": vocab and self._digest(vocab),
+        }
+
+    def _vocab_of_text(self) -> dict[str, int] | None:
+        """The vocabulary as preprocessing sees it, or None if the ids stand for no text."""
+        return self.vocab
+
+    def _digest(self, vocab: dict[str, int]) -> str:
+        """Covers the vocabulary, and through a trial text the merges, case and normalization."""
+        tokens = sorted(vocab)
+        words = [re.sub("[^A-Za-z]", "", t) for t in tokens[:: len(tokens) // _PROBED_WORDS + 1]]
+        ids = self.tokenize(" ".join([_PROBE, *words, *map(str.__add__, words, reversed(words))]))
+        return hashlib.sha256(json.dumps([vocab, ids], sort_keys=True).encode()).hexdigest()[:16]
 
     @abstractmethod
     def tokenize(self, text: str) -> list[int]:

@@ -35,6 +35,9 @@ class NullTokenizer(Tokenizer):
     def eod(self) -> int:
         return self._size - 1
 
+    def _vocab_of_text(self) -> None:
+        return None
+
     def tokenize(self, text: str) -> list[int]:
         words = text.split()
         for word in words:

@@ -83,6 +83,7 @@ class WordPieceTokenizer(Tokenizer):
             )
         self.bos_token_id = self._add("[BOS]")
         self.eos_token_id = self._add("[EOS]")
+        self._size_without_extra_ids = len(self._tokens)
         self.additional_special_tokens_ids = [
             self._add(f"<extra_id_{index}>") for index in range(extra_ids)
         ]
@@ -116,6 +117,9 @@ class WordPieceTokenizer(Tokenizer):
     @property
     def mask(self) -> int:
         return self._vocab["[MASK]"]
+
+    def _vocab_of_text(self) -> dict[str, int]:
+        return {t: i for t, i in self._vocab.items() if i < self._size_without_extra_ids}
 
     def tokenize(self, text: str) -> list[int]:
         ids: list[int] = []

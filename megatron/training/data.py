@@ -10,11 +10,19 @@ from torch.utils.data import ConcatDataset, Dataset
 from megatron import device, mpu
 from megatron.data.blendable_dataset import BlendableDataset
 from megatron.data.data_samplers import build_pretraining_data_loader
-from megatron.data.gpt_dataset import GPTDataset
+from megatron.data.mix import Mix
+from megatron.data.sources import members_of
+from megatron.distributed.collectives import max_over_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_own_args
-from megatron.training.data_requests import DatasetProvider, datasets_for_run, train_samples_needed
-from megatron.training.fixed_samples import FixedSamples
+from megatron.training.data_requests import (
+    DatasetProvider,
+    datasets_for_run,
+    samples_per_epoch,
+    set_length_in_epochs,
+    train_samples_needed,
+)
+from megatron.training.fixed_samples import BlendedSamples, FixedSamples
 
 _REMEDY = "Shorten the run, or use --dataloader-type cyclic to go through the data again."
 
@@ -30,6 +38,13 @@ def cyclic_iter(iter: Iterable[Any]) -> Iterator[Any]:
             raise UsageError("there is no data to cycle through.")
 
 
+def count_epochs(provider: DatasetProvider) -> None:
+    """Give a run of `--train-epochs` its length in samples. All ranks call this together."""
+    if get_own_args().train_epochs is not None:
+        epoch = samples_per_epoch(provider) if mpu.get_tensor_model_parallel_rank() == 0 else 0
+        set_length_in_epochs(int(max_over_ranks(epoch)[0]))
+
+
 def build_train_valid_test_data_iterators(
     build_train_valid_test_datasets_provider: DatasetProvider,
 ) -> tuple[Any, Any, Any]:
@@ -41,7 +56,7 @@ def build_train_valid_test_data_iterators(
     iterators: list[Iterator[Any] | None] = [None, None, None]
     if mpu.get_tensor_model_parallel_rank() == 0:
         train, valid, test = datasets_for_run(build_train_valid_test_datasets_provider)
-        iterators = [_train(train), _valid(valid), _evaluation(test, consumed=0)]
+        iterators = [_train(train), _valid(valid), _by_dataset(_evaluation(test, consumed=0), test)]
 
     present = torch.tensor([int(it is not None) for it in iterators], device=device.current())
     source = mpu.get_tensor_model_parallel_src_rank()
@@ -69,23 +84,43 @@ def _valid(dataset: Any) -> Iterator[Any] | None:
     args = get_own_args()
     if dataset is not None and args.full_validation:
         whole = _one_epoch(dataset)
-        return FixedSamples(whole, len(whole), _workers(dataset))
+        return _by_dataset(FixedSamples(whole, len(whole), _workers(dataset)), dataset, whole=True)
     if dataset is not None and args.save_best and args.eval_iters:
         count = min(len(dataset), args.eval_iters * args.global_batch_size)
-        return FixedSamples(dataset, count, _workers(dataset))
+        return _by_dataset(FixedSamples(dataset, count, _workers(dataset)), dataset)
     if args.save_best:
         raise UsageError(
             "--save-best needs a validation loss, and this run has none.\n"
             "Give validation a share of --split, and --eval-iters above 0."
         )
-    return _evaluation(dataset, args.consumed_valid_samples)
+    return _by_dataset(_evaluation(dataset, args.consumed_valid_samples), dataset)
 
 
 def _one_epoch(dataset: Any) -> Any:
     """Our data sets repeat their documents as often as the request takes."""
     if isinstance(dataset, BlendableDataset):
         return ConcatDataset([_one_epoch(source) for source in dataset.datasets])
-    return dataset.one_epoch() if type(dataset) is GPTDataset else dataset
+    return dataset.one_epoch() if members_of(dataset) else dataset
+
+
+def _by_dataset(
+    blend: Iterator[Any] | None, dataset: Any, whole: bool = False
+) -> Iterator[Any] | None:
+    """Add the samples on which each data set of a blend is measured alone."""
+    args, members = get_own_args(), members_of(dataset)
+    if blend is None or len(members) < 2 or not args.validation_by_dataset:
+        return blend
+    # Together they take about as many steps as the blend does.
+    most = -(-args.eval_iters // len(members)) * args.global_batch_size
+    parts, size = {}, args.micro_batch_size
+    for member in members:
+        epoch = member.one_epoch()
+        count = len(epoch) if whole else min(most, max(len(epoch) // size, 1) * size)
+        name = str(member.data_prefix)
+        while name in parts:  # a data set may be in a blend twice
+            name += "'"
+        parts[name] = FixedSamples(_Repeated(epoch), count, workers=0)
+    return BlendedSamples(blend, parts, whole)
 
 
 def _evaluation(dataset: Any, consumed: int) -> Iterator[Any] | None:
@@ -109,7 +144,7 @@ def _workers(dataset: Any) -> int:
 def _is_ours(dataset: Any) -> bool:
     if isinstance(dataset, BlendableDataset | ConcatDataset):
         return all(map(_is_ours, dataset.datasets))
-    return type(dataset) is GPTDataset
+    return isinstance(dataset, Mix) or bool(members_of(dataset))
 
 
 def _loader(dataset: Any, consumed: int, workers: int) -> Iterable[Any]:

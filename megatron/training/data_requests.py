@@ -1,23 +1,30 @@
 """Asking the job for data sets such that a resumed run goes on in the order that it began.
 
-v2.5's order depends on how many samples are requested. So `args.data_requests`, which checkpoints
-keep, lists every request of the run. The first is always made again as it was. A run that outgrows
-its train data finishes that index, and goes on in a further one that has a derived seed.
+v2.5's order depends on how many samples are requested. So the first request, which checkpoints keep
+in `args.data_requests`, is always made again as it was. Our own data sets then go into a `Mix`,
+whose state is `args.data_position`. A user's can only be asked again: when a run outgrows them, a
+further request is made, with a derived seed, and listed too.
 """
 
+import math
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 from torch.utils.data import ConcatDataset
 
+from megatron import mpu
 from megatron.checkpointing.position import samples_requested, warn_of_another_order
 from megatron.console import print_rank_0
-from megatron.data.blendable_dataset import BlendableDataset
-from megatron.data.gpt_dataset import GPTDataset
+from megatron.data._cache import indexes_put_off
+from megatron.data._data_path import parse_data_path, request_of
+from megatron.data._position import Entry, Position
+from megatron.data.blendable_dataset import BlendableDataset, normalized_weights
+from megatron.data.mix import Mix, Share, later_seed
+from megatron.data.sources import SampledDataset, members_of
 from megatron.errors import UsageError
 from megatron.global_vars import get_own_args
-from megatron.mpu.random import derive_seed
 
 DatasetProvider = Callable[[list[int]], Sequence[Any]]
 
@@ -32,7 +39,40 @@ def train_samples_needed(args: Namespace) -> int:
     return args.train_samples - args.global_batch_size + 1  # only whole steps are taken
 
 
+def samples_per_epoch(provider: DatasetProvider) -> int:
+    """Of the train data. An epoch of a blend has as many samples as its data sets together."""
+    with indexes_put_off():
+        return _epoch_of(_provide(provider, [1, 0, 0], get_own_args().seed)[0])
+
+
+def _epoch_of(train: Any) -> int:
+    if train is None:
+        raise UsageError("--train-epochs needs train data, and there is none.\nCheck --split.")
+    if not members_of(train):
+        return len(train)
+    return sum(share.per_epoch for share in _estimated_shares(train, 0, 0) if share.weight)
+
+
+def set_length_in_epochs(epoch: int) -> None:
+    """Turn `--train-epochs` into `--train-samples`, and the schedule's lengths with it."""
+    args = get_own_args()
+    args.train_samples = math.floor(Fraction(str(args.train_epochs)) * epoch)
+    if args.lr_warmup_iters:
+        args.lr_warmup_samples = args.lr_warmup_iters * args.global_batch_size
+    if args.lr_decay_iters:
+        args.lr_decay_samples = args.lr_decay_iters * args.global_batch_size
+    print_rank_0(
+        f"> --train-epochs {args.train_epochs:g} of {epoch:,} samples each "
+        f"is --train-samples {args.train_samples}"
+    )
+
+
 def datasets_for_run(provider: DatasetProvider) -> tuple[Any, Any, Any]:
+    with indexes_put_off():
+        return _datasets(provider)
+
+
+def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     args = get_own_args()
     wanted = samples_requested(args)
     wanted[1] = max(wanted[1], args.full_validation)
@@ -41,33 +81,119 @@ def datasets_for_run(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     # The test data has no position, and nor has validation data that was never asked for.
     requests[0] = [requests[0][0], requests[0][1] or wanted[1], wanted[2]]
     counts = "train {:,}, valid {:,}, test {:,}".format(*requests[0])
-    print_rank_0(f"> samples {'first ' if earlier else ''}requested: {counts}")
+    _tell(f"> samples {'first ' if earlier else ''}requested: {counts}")
     train, valid, test = _provide(provider, requests[0], args.seed)
+
     before = (getattr(args, "data_fingerprints", None) or {}).get("train")
     args.data_fingerprints = {"train": _fingerprint(train), "valid": _fingerprint(valid)}
-    if earlier and before not in (None, args.data_fingerprints["train"]):
-        warn_of_another_order("the train data, its split or its weights")
-    if train is None or args.dataloader_type == "cyclic":
-        return train, valid, test
-
-    parts, total = [train], max(wanted[0], train_samples_needed(args))
+    is_other_data = bool(earlier) and before not in (None, args.data_fingerprints["train"])
+    consumed = args.consumed_train_samples
+    end = max(args.train_samples or train_samples_needed(args), consumed)
+    is_ours = bool(members_of(train))
+    in_order = args.dataloader_type != "cyclic"
     # A provider that gives less than it was asked for has no more to give.
-    while (length := sum(map(len, parts))) < total and len(parts[-1]) >= requests[len(parts) - 1][
-        0
-    ]:
+    if is_ours and in_order and len(requests) == 1 and len(train) >= requests[0][0]:
+        return _mix(train, end, is_other_data), valid, test
+
+    args.data_position = None
+    if is_other_data:
+        warn_of_another_order("the train data, its split or its weights")
+    if is_ours:
+        _print_shares(_estimated_shares(train, consumed, end))
+    if train is not None and in_order:
+        train = _extended(provider, train, max(wanted[0], train_samples_needed(args)))
+    return train, valid, test
+
+
+def _mix(train: Any, end: int, is_other_data: bool) -> Mix:
+    args = get_own_args()
+    consumed, position = args.consumed_train_samples, None
+    if consumed and (stored := getattr(args, "data_position", None)):
+        position = Position.from_json(stored)
+    elif consumed:
+        position = _position_from_flags(args)
+    mix = Mix(train, position, consumed, end)
+    if mix.replaced:
+        print_rank_0(
+            f"warning: the documents or the --split of {', '.join(mix.replaced)} changed since the "
+            "checkpoint. That counts as a new data set, which is read from its start."
+        )
+    if mix.has_changed:
+        print_rank_0(
+            f"note: the mix has changed since the checkpoint. From sample {consumed:,} on, each "
+            "data set goes on where it was, and new ones start at their beginning."
+        )
+    elif is_other_data and not getattr(args, "data_position", None):
+        warn_of_another_order("the train data, its split or its weights")
+    args.data_position = mix.position.to_json()
+    _print_shares(mix.shares)
+    return mix
+
+
+def _position_from_flags(args: Namespace) -> Position | None:
+    """For a checkpoint with no position of its own, such as v2.5's, that had another mix."""
+    data_path = getattr(args, "earlier_data_path", None)
+    if not data_path or data_path == args.data_path:
+        return None
+    prefixes, shares = parse_data_path(data_path)
+    request = args.data_requests[0][0]
+    if len(prefixes) == 1 and shares is None:
+        return Position.first([Entry(prefixes[0], None, [request])], [1.0], 0)
+    if shares is None:
+        return None
+    entries = [
+        Entry(p, None, [request_of(request, s)]) for p, s in zip(prefixes, shares, strict=True)
+    ]
+    return Position.first(entries, normalized_weights(shares, len(shares)).tolist(), 0)
+
+
+def _extended(provider: DatasetProvider, train: Any, total: int) -> Any:
+    args = get_own_args()
+    parts, requests = [train], args.data_requests
+    while (length := sum(map(len, parts))) < total:
+        if len(parts[-1]) < requests[len(parts) - 1][0]:
+            break
         if len(parts) == len(requests):
             requests.append([total - length, *requests[0][1:]])
-        seed = derive_seed(args.seed, "index", len(parts)) % 2**31
-        parts.append(_provide(provider, requests[len(parts)], seed)[0])
-        print_rank_0(f"> from sample {length:,} on, the train data comes in a new order")
-    return (train if len(parts) == 1 else ConcatDataset(parts)), valid, test
+        parts.append(_provide(provider, requests[len(parts)], later_seed(args.seed, len(parts)))[0])
+        _tell(f"> from sample {length:,} on, the train data comes in a new order")
+    return train if len(parts) == 1 else ConcatDataset(parts)
+
+
+def _estimated_shares(train: Any, consumed: int, end: int) -> list[Share]:
+    return [
+        Share(
+            str(member.data_prefix),
+            w,
+            member.samples_per_epoch,
+            round(w * consumed),
+            round(w * end),
+        )
+        for member, w in zip(members_of(train), getattr(train, "weights", [1.0]), strict=True)
+    ]
+
+
+def _print_shares(shares: Sequence[Share]) -> None:
+    lines = ["> train data:  weight  samples an epoch   read so far    at the end   epochs"]
+    lines += [
+        f"  {s.weight:19.4g}  {s.per_epoch:16,}  {s.read:12,}  {s.at_end:12,}  "
+        f"{s.at_end / s.per_epoch:7.2f}  {s.path}"
+        for s in shares
+    ]
+    _tell("\n".join(lines))
+
+
+def _tell(message: str) -> None:
+    """With interleaving, every chunk asks for the same data."""
+    if not mpu.get_virtual_pipeline_model_parallel_rank():
+        print_rank_0(message)
 
 
 def _fingerprint(dataset: Any) -> Any:
     """What identifies one of our data sets, as JSON values. None for others."""
     if isinstance(dataset, BlendableDataset):
         return [list(map(_fingerprint, dataset.datasets)), [float(w) for w in dataset.weights]]
-    return dataset.fingerprint if isinstance(dataset, GPTDataset) else None
+    return dataset.fingerprint if isinstance(dataset, SampledDataset) else None
 
 
 def _provide(provider: DatasetProvider, request: list[int], seed: int) -> Sequence[Any]:

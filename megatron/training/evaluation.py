@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
 from megatron.console import print_rank_0, print_rank_last
-from megatron.distributed.losses import average_logged
+from megatron.distributed.losses import Logged, average_logged
 from megatron.global_vars import (
     get_args,
     get_current_global_batch_size,
@@ -30,6 +31,15 @@ def evaluate(
 
     The validation data of `--save-best` and `--full-validation` is instead read whole.
     """
+    return average_logged(_forward_passes(forward_step_func, data_iterator, model, verbose))
+
+
+def _forward_passes(
+    forward_step_func: ForwardStepFunc,
+    data_iterator: Any,
+    model: Sequence[nn.Module],
+    verbose: bool = False,
+) -> list[Logged]:
     args, batch_size = get_args(), get_current_global_batch_size()
     fixed = fixed_samples.rewind(data_iterator)
     steps = args.eval_iters if fixed is None else -(-fixed // batch_size)
@@ -43,7 +53,7 @@ def evaluate(
                 forward_step_func, data_iterator, model, None, None, forward_only=True
             )
             args.consumed_valid_samples += batch_size if fixed is None else 0
-    return average_logged(logged if fixed is None else fixed_samples.weigh(logged, fixed))
+    return logged if fixed is None else fixed_samples.weigh(logged, fixed)
 
 
 @contextmanager
@@ -72,10 +82,16 @@ def evaluate_and_print_results(
     """Evaluate, log the result, and on the last stage return it. `kind` is `valid` or `test`."""
     args = get_args()
     position = args.consumed_valid_samples
-    means = evaluate(forward_step_func, data_iterator, model, verbose)
+    parts, parts_are_all = fixed_samples.parts_of(data_iterator)
+    passes = {name: _forward_passes(forward_step_func, part, model) for name, part in parts.items()}
+    if parts_are_all:
+        means = average_logged(list(chain.from_iterable(passes.values())))
+    else:
+        means = evaluate(forward_step_func, data_iterator, model, verbose)
     if kind == "test":
         args.consumed_valid_samples = position  # a resumed run goes on validating from there
-    values = {name: float(mean) for name, mean in means.items()}
+    values = _floats(means)
+    losses = {name: main_loss(_floats(average_logged(logged))) for name, logged in passes.items()}
 
     line = f" validation loss at {prefix} | "
     tag = "validation" if kind == "valid" else kind
@@ -85,13 +101,20 @@ def evaluate_and_print_results(
         if args.log_validation_ppl_to_tensorboard:
             write_scalars({f"{name} {tag} ppl": _perplexity(value)}, iteration)
     rule = "-" * (len(line) + 1)
+    for name, loss in losses.items():
+        line += f"\n   {name} | loss {loss:.6E} | perplexity {_perplexity(loss):.6E} |"
+        write_scalars({f"{tag} loss by data set/{name}": loss}, iteration)
     print_rank_last(f"{rule}\n{line}\n{rule}")
 
     if (metrics := get_metrics_file()) is not None:
         loss = main_loss(values)
         record = {"iteration": iteration, "loss": loss, "perplexity": _perplexity(loss)}
-        metrics.write(kind, record, values)
+        metrics.write(kind, record, values | {f"loss/{name}": x for name, x in losses.items()})
     return values
+
+
+def _floats(means: dict[str, Tensor]) -> dict[str, float]:
+    return {name: float(mean) for name, mean in means.items()}
 
 
 def _perplexity(loss: float) -> float:

@@ -1,13 +1,14 @@
 """Validation data that is the same in every pass, with each sample counted once on any layout."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from megatron import mpu
 from megatron.data.data_samplers import make_loader
-from megatron.distributed.collectives import max_over_ranks
+from megatron.distributed.collectives import from_all_ranks, max_over_ranks
 from megatron.distributed.losses import Logged
 from megatron.global_vars import get_args, get_current_global_batch_size, get_num_microbatches
 
@@ -28,13 +29,47 @@ class FixedSamples(Iterator[Any]):
 
     def rewind(self) -> None:
         turns = -(-self.count // get_current_global_batch_size()) * get_num_microbatches()
-        microbatches = [list(_entries(turn, self.count)) or [0] for turn in range(turns)]
+        filler = [0] * get_args().micro_batch_size
+        microbatches = [list(_entries(turn, self.count)) or filler for turn in range(turns)]
         self._batches = iter(make_loader(self.dataset, microbatches, self.workers, get_args().seed))
+
+
+@dataclass
+class BlendedSamples(Iterator[Any]):
+    """The batches of a blend, along with fixed samples of each of its data sets."""
+
+    blend: Iterator[Any]
+    parts: dict[str, FixedSamples]
+    parts_are_all: bool
+    """Whether the parts together hold just the blend's samples."""
+
+    def __next__(self) -> Any:
+        return next(self.blend)
+
+
+def parts_of(data_iterator: Any) -> tuple[dict[str, Any], bool]:
+    """An iterator of the same form for each data set, and `parts_are_all`. On all ranks."""
+    first = _each(data_iterator)[0]
+    found = (list(first.parts), first.parts_are_all) if isinstance(first, BlendedSamples) else None
+    if mpu.get_tensor_model_parallel_world_size() > 1:  # only the first has iterators
+        found = from_all_ranks(found, mpu.get_tensor_model_parallel_group())[0]
+    names, are_all = found or ([], False)
+
+    def part(name: str) -> Any:
+        chunks = [getattr(chunk, "parts", {}).get(name) for chunk in _each(data_iterator)]
+        return chunks if isinstance(data_iterator, list) else chunks[0]
+
+    return {name: part(name) for name in names}, are_all
+
+
+def _each(data_iterator: Any) -> list[Any]:
+    """With interleaving, every chunk has an iterator."""
+    return data_iterator if isinstance(data_iterator, list) else [data_iterator]
 
 
 def rewind(data_iterator: Any) -> int | None:
     """Start fixed samples over and return their number, or None for other data. On all ranks."""
-    iterators = data_iterator if isinstance(data_iterator, list) else [data_iterator]
+    iterators = [it.blend if isinstance(it, BlendedSamples) else it for it in _each(data_iterator)]
     fixed = [iterator for iterator in iterators if isinstance(iterator, FixedSamples)]
     for iterator in fixed:
         iterator.rewind()

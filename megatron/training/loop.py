@@ -20,7 +20,7 @@ from megatron.global_vars import (
 from megatron.initialize import initialize_megatron, write_args_to_tensorboard
 from megatron.mpu import groups
 from megatron.schedules import ForwardStepFunc
-from megatron.training.data import build_train_valid_test_data_iterators
+from megatron.training.data import build_train_valid_test_data_iterators, count_epochs
 from megatron.training.data_requests import DatasetProvider
 from megatron.training.evaluation import evaluate_and_print_results
 from megatron.training.log import print_datetime
@@ -47,6 +47,7 @@ def pretrain(
     if finish_lazy_init := initialize_megatron(extra_args_provider, args_defaults):
         finish_lazy_init()
     args, timers = get_args(), get_timers()
+    count_epochs(train_valid_test_dataset_provider)
     check_training_args(args)
     claim_save_folder()
     print_datetime("after megatron is initialized")

@@ -119,7 +119,7 @@ def test_weights_and_requests():
 
 
 @pytest.mark.parametrize(
-    "data_path", [[], ["a", "b"], ["1", "a", "2"], ["-1", "a", "2", "b"], ["0", "a"], ["nan", "a"]]
+    "data_path", [[], ["a", "1"], ["1", "a", "2"], ["-1", "a", "2", "b"], ["0", "a"], ["nan", "a"]]
 )
 def test_a_bad_data_path_is_refused(data_path):
     with pytest.raises(UsageError, match="--data-path"):

@@ -20,9 +20,33 @@ DATA = Group(
             "--data-path",
             None,
             "The path of a .bin and .idx pair, without the suffix. "
-            "To blend several: WEIGHT PREFIX WEIGHT PREFIX ...",
+            "To blend several: WEIGHT PREFIX WEIGHT PREFIX ..., or without weights, by size.",
             nargs="*",
             metavar="PREFIX",
+        ),
+        *(
+            new(
+                value(
+                    f"--{split}-data-path",
+                    None,
+                    f"Data that is all for {purpose}, in place of --data-path and --split. "
+                    "It takes the same forms.",
+                    nargs="+",
+                    metavar="PREFIX",
+                )
+            )
+            for split, purpose in (
+                ("train", "training"),
+                ("valid", "validation"),
+                ("test", "the test"),
+            )
+        ),
+        new(
+            off_switch(
+                "--no-validation-by-dataset",
+                "validation_by_dataset",
+                "Evaluate a blend only as a whole, and not also each of its data sets.",
+            )
         ),
         value(
             "--split",

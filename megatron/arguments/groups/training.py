@@ -1,6 +1,16 @@
 """Flags for the size and the number of steps."""
 
-from megatron.arguments.flag import NON_NEGATIVE, Group, Range, integer, new, switch, value
+from megatron.arguments.flag import (
+    NON_NEGATIVE,
+    POSITIVE,
+    Group,
+    Range,
+    integer,
+    new,
+    real,
+    switch,
+    value,
+)
 
 _SEED = Range("from 1 to 4294967295", lambda seed: 0 < seed < 2**32)  # NumPy's generator's limit
 
@@ -27,9 +37,18 @@ TRAINING = Group(
         integer(
             "--train-iters",
             None,
-            "Train until step N. Training needs either this or --train-samples.",
+            "Train until step N. Training needs this, --train-samples or --train-epochs.",
         ),
         integer("--train-samples", None, "Train for as many whole steps as fit in N samples."),
+        new(
+            real(
+                "--train-epochs",
+                None,
+                "Train for as many whole steps as fit in X passes over the train data. A pass over "
+                "a blend has as many samples as its data sets together.",
+                POSITIVE,
+            )
+        ),
         new(
             switch(
                 "--calculate-per-token-loss",

@@ -4,12 +4,18 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from array import array
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megatron.data.indexed_dataset._files import StrPath, data_file_path, open_for_reading
+from megatron.data.indexed_dataset._files import (
+    StrPath,
+    data_file_path,
+    open_for_reading,
+    record_file_path,
+)
 from megatron.data.indexed_dataset._index import CODE_OF_DTYPE, write_lazy_index, write_mmap_index
 from megatron.data.indexed_dataset._readers import IndexedDataset, MMapIndexedDataset, TokenReader
 from megatron.errors import UsageError
@@ -73,8 +79,9 @@ class _Builder(ABC):
         self._extend_index(other.sizes, document_ends=other.doc_idx[1:])
 
     def finalize(self, index_file: StrPath) -> None:
-        """Close the `.bin` file and write the `.idx` file."""
+        """Close the `.bin` file and write the `.idx` file. A record of earlier files goes."""
         self.close()
+        Path(record_file_path(os.fspath(index_file).removesuffix(".idx"))).unlink(missing_ok=True)
         with open(index_file, "wb") as file:
             self._write_index(file, np.asarray(self._sizes), np.asarray(self._doc_idx))
 

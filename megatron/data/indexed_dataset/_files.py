@@ -20,6 +20,10 @@ def data_file_path(prefix_path: StrPath) -> str:
     return f"{os.fspath(prefix_path)}.bin"
 
 
+def record_file_path(prefix_path: StrPath) -> str:
+    return f"{os.fspath(prefix_path)}.meta.json"
+
+
 def describe_missing_files(prefix: StrPath) -> str | None:
     """Which file is missing and what was probably meant, or None if both are there."""
     prefix = os.fspath(prefix)

@@ -4,6 +4,8 @@ Both are a header and then some arrays, little-endian and unpadded:
 
     mmap           lengths (int32), starts in bytes, document table
     lazy, cached   0..N, starts in tokens and the total, lengths, document table (all int64)
+
+Megatron-Core writes the first, and for multimodal data adds a byte for each item, its mode.
 """
 
 import mmap
@@ -129,7 +131,9 @@ def write_lazy_index(
 def _parse_mmap(path: str, content: mmap.mmap | bytes) -> Index:
     dtype, (items, entries) = _parse_header(path, content, _MMAP_HEADER)
     layout = [("<i4", items), ("<i8", items), ("<i8", entries)]
-    sizes, starts, doc_idx = _parse_arrays(path, content, _MMAP_HEADER.size, layout)
+    if len(content) == _MMAP_HEADER.size + 13 * items + 8 * entries:
+        layout.append(("i1", items))
+    sizes, starts, doc_idx, *_ = _parse_arrays(path, content, _MMAP_HEADER.size, layout)
     return Index(dtype, sizes, starts, dtype.itemsize, doc_idx)
 
 

@@ -15,8 +15,10 @@ from megatron.data.indexed_dataset._files import (
     index_file_path,
     map_file,
     open_for_reading,
+    record_file_path,
 )
 from megatron.data.indexed_dataset._index import REBUILD, check_index, read_index
+from megatron.data.indexed_dataset._record import Record, checksum_of, read_record
 from megatron.errors import UsageError
 
 _WARMUP_BYTES_AT_A_TIME = 1 << 24
@@ -39,6 +41,8 @@ class TokenReader(ABC):
         check_index(path, self._index)
         self._open_data(self.path)
         self._stamp = self._stamp_now()
+        self.record = self._checked_record()
+        """What `<prefix>.meta.json` says, if there is that file."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -111,14 +115,23 @@ class TokenReader(ABC):
                 )
             self._attach(data)
 
+    def _checked_record(self) -> Record | None:
+        record = read_record(self.path)
+        if record is not None and record.idx_crc32 != checksum_of(index_file_path(self.path)):
+            raise UsageError(
+                f"{index_file_path(self.path)} is not the file that {record_file_path(self.path)} "
+                "was written for: it is damaged, or has been replaced.\n"
+                "Copy it again. If another tool has rebuilt the data, delete the .meta.json file."
+            )
+        return record
+
     def _stamp_now(self) -> list[tuple[int, int]]:
         paths = (index_file_path(self._absolute_path), data_file_path(self._absolute_path))
         return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, paths)]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("path", "_absolute_path", "_doc_idx", "_stamp")
-        }
+        names = ("path", "record", "_absolute_path", "_doc_idx", "_stamp")
+        return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

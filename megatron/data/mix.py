@@ -1,0 +1,164 @@
+"""A run's train data, which outlasts changes of its length and of its mix.
+
+The order within a data set depends on how many samples were requested of it, so that request is
+kept. A data set that has to give more finishes its index, and goes on in a further one with a
+derived seed. Other weights begin a new *stage*: the blend's order starts over, and each data set
+goes on where it was.
+"""
+
+import operator
+import os
+from bisect import bisect_right
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Dataset
+
+from megatron.data._blend_index import BlendIndex
+from megatron.data._position import Entry, Position, Stage
+from megatron.data.sources import SampledDataset, members_of
+from megatron.errors import UsageError
+from megatron.mpu.random import derive_seed
+
+__all__ = ["Mix", "Share"]
+
+
+class Share(NamedTuple):
+    """What a run takes of one data set, in samples."""
+
+    path: str
+    weight: float
+    per_epoch: int
+    read: int
+    at_end: int
+
+
+class Mix(Dataset[Any]):
+    """Entry i is the run's sample i, for a run that is at `consumed` and goes on to `end`.
+
+    `train` is one of our data sets or a blend of them. `position`, which is brought up to date, is
+    None for a run that begins with `train` as it is.
+    """
+
+    def __init__(self, train: Any, position: Position | None, consumed: int, end: int) -> None:
+        datasets = members_of(train)
+        weights = list(map(float, getattr(train, "weights", [1.0])))
+        names = [(os.fspath(dataset.data_prefix), dataset.identity) for dataset in datasets]
+        if position is None:
+            entries = [Entry(*name, [d.request]) for name, d in zip(names, datasets, strict=True)]
+            position = Position.first(entries, weights, len(train))
+        self.position = position
+        self._cache_path = getattr(train, "cache_path", None)
+        self._indexes: dict[int, BlendIndex] = {}
+        self._streams: dict[int, ConcatDataset[Any]] = {}
+
+        known = len(position.entries)
+        numbers = position.enter(names)
+        self._datasets = dict(zip(numbers, datasets, strict=True))
+        gone = {e.path for n, e in enumerate(position.entries) if n not in self._datasets}
+        self.replaced = [e.path for e in position.entries[known:] if e.path in gone]
+        """Paths under which the run had other documents before."""
+        wanted = dict(zip(numbers, weights, strict=True))
+        self.has_changed = not position.stages[-1].has_weights(wanted)
+        if self.has_changed:
+            self._begin_stage(wanted, consumed)
+
+        stage = position.stages[-1]
+        stage.size = max(stage.size, end - stage.start, 1)
+        now, at_end = self._read_by(consumed), self._read_by(max(end, consumed))
+        for member in stage.members:
+            self._streams[member] = self._stream(member, at_end[member])
+        shares = dict(zip(stage.members, stage.weights, strict=True))
+        self.shares = [
+            Share(
+                position.entries[n].path, shares.get(n, 0), d.samples_per_epoch, now[n], at_end[n]
+            )
+            for n, d in self._datasets.items()
+        ]
+
+    def __len__(self) -> int:
+        stage = self.position.stages[-1]
+        if len(stage.members) > 1:
+            return stage.start + stage.size
+        [member] = stage.members
+        return stage.start + len(self._streams[member]) - _count(stage, member)
+
+    def __getitem__(self, idx: SupportsIndex) -> Any:
+        member, place = self._locate(operator.index(idx))
+        if member not in self._streams:  # of an earlier stage
+            self._streams[member] = self._stream(member, 0)
+        stream = self._streams[member]
+        return stream[place % len(stream)]  # only past the run's end can a data set run out
+
+    def origin(self, sample: int) -> tuple[str, int]:
+        """The path of the sample's data set, and how many of that were read before it."""
+        member, place = self._locate(sample)
+        return self.position.entries[member].path, place
+
+    def _locate(self, sample: int) -> tuple[int, int]:
+        if not 0 <= sample < len(self):
+            raise IndexError(f"the train data has no sample {sample}")
+        number = bisect_right(self.position.stages, sample, key=operator.attrgetter("start")) - 1
+        stage = self.position.stages[number]
+        source, place = 0, sample - stage.start
+        if len(stage.members) > 1:
+            source, place = self._index(number).locate(place)
+        return stage.members[source], _count(stage, stage.members[source]) + place
+
+    def _begin_stage(self, weights: dict[int, float], start: int) -> None:
+        stages = self.position.stages
+        stages[-1].size = max(stages[-1].size, start - stages[-1].start)
+        # The blend's rule can give its second entry to a source of weight 0.
+        members = [member for member, weight in weights.items() if weight]
+        stage = Stage(start, 0, members, [weights[m] for m in members], self._read_by(start))
+        self._indexes.clear()
+        stages[:] = [*(earlier for earlier in stages if earlier.start < start), stage]
+
+    def _read_by(self, sample: int) -> list[int]:
+        """For each entry, its samples before the run's `sample`, which is in the last stage."""
+        number, stage = len(self.position.stages) - 1, self.position.stages[-1]
+        read = [_count(stage, entry) for entry in range(len(self.position.entries))]
+        taken = sample - stage.start
+        counts = self._index(number).counts(taken) if len(stage.members) > 1 else [taken]
+        for member, count in zip(stage.members, counts, strict=True):
+            read[member] += count
+        return read
+
+    def _index(self, number: int) -> BlendIndex:
+        if number not in self._indexes:
+            stage = self.position.stages[number]
+            beside = self.position.entries[stage.members[0]].path
+            if not os.path.isdir(os.path.dirname(beside) or "."):
+                beside = os.fspath(next(iter(self._datasets.values())).data_prefix)
+            weights = np.array(stage.weights, np.float64)
+            self._indexes[number] = BlendIndex(weights, stage.size, beside, self._cache_path)
+        return self._indexes[number]
+
+    def _stream(self, member: int, needed: int) -> ConcatDataset[Any]:
+        """The indexes of one data set, one after another, with at least `needed` samples."""
+        entry = self.position.entries[member]
+        if member not in self._datasets:
+            raise UsageError(
+                f"that part of the run read {entry.path}, which is not among the data given.\n"
+                "Give the data flags that the run had at the time."
+            )
+        parts = [_part(self._datasets[member], *each) for each in enumerate(entry.requests)]
+        if (missing := max(needed, 1) - sum(map(len, parts))) > 0:
+            entry.requests.append(missing)
+            parts.append(_part(self._datasets[member], len(parts), missing))
+        return ConcatDataset(parts)
+
+
+def later_seed(seed: int, number: int) -> int:
+    """The seed of a data set's index `number`, counting from 0."""
+    return derive_seed(seed, "index", number) % 2**31 if number else seed
+
+
+def _part(dataset: SampledDataset, number: int, request: int) -> SampledDataset:
+    if number == 0 and request == dataset.request:
+        return dataset
+    return dataset.resampled(request, later_seed(dataset.seed, number))
+
+
+def _count(stage: Stage, entry: int) -> int:
+    return stage.read[entry] if entry < len(stage.read) else 0
