@@ -5,6 +5,7 @@ configuration. Those constructors, and nothing else in the library, fill the gap
 """
 
 from argparse import Namespace
+from typing import Any
 
 
 def global_args() -> Namespace | None:
@@ -12,3 +13,10 @@ def global_args() -> Namespace | None:
     from megatron import global_vars
 
     return global_vars.get_own_args() if global_vars.is_initialized() else None
+
+
+def global_tokenizer() -> Any:
+    """The tokenizer of this run, which must have one."""
+    from megatron import global_vars
+
+    return global_vars.get_tokenizer()

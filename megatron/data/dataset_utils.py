@@ -1,19 +1,82 @@
-"""The meaning of `--split` and of the weights in `--data-path`."""
+"""The meaning of `--split` and of the weights in `--data-path`, and the way to BERT's data."""
 
 import math
 import operator
 import os
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
+from typing import TYPE_CHECKING, Any
 
 from megatron.data.indexed_dataset._files import StrPath
 from megatron.errors import UsageError
 
-__all__ = ["compile_helper", "get_datasets_weights_and_num_samples", "get_train_valid_test_split_"]
+if TYPE_CHECKING:
+    from megatron.data._data_path import DataPath
+    from megatron.data.masking import Masker
+
+__all__ = [
+    "build_train_valid_test_datasets",
+    "compile_helper",
+    "get_datasets_weights_and_num_samples",
+    "get_train_valid_test_split_",
+]
 
 _BLEND_MARGIN = 1.005  # a blend follows its weights only to within a sample or so
 _BLEND_EXAMPLE = "Give one prefix, or a weight before each: --data-path 0.7 web 0.3 books"
+
+
+def build_train_valid_test_datasets(
+    data_prefix: "DataPath | None",
+    data_impl: str,
+    splits_string: str,
+    train_valid_test_num_samples: Sequence[int],
+    max_seq_length: int,
+    masked_lm_prob: float,
+    short_seq_prob: float,
+    seed: int,
+    skip_warmup: bool,
+    binary_head: bool = False,
+    max_seq_length_dec: int | None = None,
+    dataset_type: str = "standard_bert",
+    *,
+    masker: "Masker | None" = None,
+    cache_path: StrPath | None = None,
+) -> tuple[Any, Any, Any]:
+    """BERT's train, valid and test data, from token files of sentences or from HDF5 shards.
+
+    A split with no samples is None. It does not communicate. `masker` takes the place of
+    `masked_lm_prob` and of the run's tokenizer and masking flags.
+    """
+    # These import this module, and PyTorch, which the checks of the flags do without.
+    from megatron.data.bert_dataset import BertDataset, SentenceSource
+    from megatron.data.shard_dataset import ShardSource, names_shards
+    from megatron.data.sources import Source, build_splits, open_tokens
+
+    if dataset_type != "standard_bert" or max_seq_length_dec is not None:
+        raise UsageError(
+            "the only dataset_type is 'standard_bert', which has no max_seq_length_dec.\n"
+            "This package has no data sets for T5 or for the inverse cloze task."
+        )
+
+    def open_source(path: str) -> Source:
+        if names_shards(path):
+            return ShardSource(path, max_seq_length, masked_lm_prob, binary_head, masker)
+        reader = open_tokens(path, data_impl, skip_warmup)
+        settings = masked_lm_prob, max_seq_length, short_seq_prob, seed, binary_head
+        make = partial(
+            BertDataset, "", reader, path, 1, None, *settings, masker=masker, cache_path=cache_path
+        )
+        return SentenceSource(reader, lambda documents: make(documents=documents))
+
+    return build_splits(
+        data_prefix,
+        splits_string,
+        train_valid_test_num_samples,
+        seed,
+        open_source,
+        cache_path=cache_path,
+    )
 
 
 def get_train_valid_test_split_(splits_string: str, size: int) -> list[int]:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron.data._settings import setting
 from megatron.errors import UsageError
+from megatron.fallback import global_tokenizer
 from megatron.tokenizer import Tokenizer
 
 __all__ = ["Masker", "SpecialTokens", "padded_sample"]
@@ -56,16 +58,22 @@ class Masker:
 
     @classmethod
     def of(
-        cls, tokenizer: Tokenizer, probability: float, max_ngram: int = 3, whole_words: bool = True
+        cls,
+        probability: float,
+        tokenizer: Tokenizer | None = None,
+        max_ngram: int | None = None,
+        whole_words: bool | None = None,
     ) -> Masker:
+        """What is None comes from the run's flags."""
+        tokenizer = tokenizer or global_tokenizer()
         special = SpecialTokens.of(tokenizer)
-        continues = _continuations(tokenizer) & whole_words
-        return cls(special, continues, probability, max_ngram)
+        continues = _continuations(tokenizer) & setting("whole_word_masking", whole_words, True)
+        return cls(special, continues, probability, setting("masking_max_ngram", max_ngram, 3))
 
     def __call__(
         self, tokens: np.ndarray, eligible: np.ndarray, most: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens with at most `most` of the eligible ones hidden, and labels that are -1 elsewhere."""
+        """The tokens with up to `most` eligible ones hidden, and labels that are -1 elsewhere."""
         budget = min(most, max(1, round(self.probability * len(tokens))))
         chosen = self._choose(tokens, np.flatnonzero(eligible), int(budget), rng)
         text, labels = tokens.copy(), np.full(len(tokens), -1)

@@ -1,20 +1,14 @@
-"""Running windows through the model, by the schedules that training uses."""
+"""GPT's loss on windows of a text."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import count
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from megatron import device, mpu
-from megatron.console import is_last_rank
-from megatron.global_vars import get_args, get_current_global_batch_size
-from megatron.schedules import get_forward_backward_func
+from megatron import device
+from megatron.scoring._passes import sums_of
 from megatron.scoring._windows import Window, Windows
 
 _FILLER = Window(start=0, stop=1, context=1)
@@ -34,26 +28,16 @@ class _Microbatch(NamedTuple):
 
 def score(model: Sequence[nn.Module], tokens: np.ndarray, windows: Windows) -> Score:
     """The total over all windows. All ranks call this together, and all get the result."""
-    forward_backward = get_forward_backward_func()
-    iterators = [_microbatches(tokens, windows) for _ in model]
-    steps = -(-len(windows) // get_current_global_batch_size())
-    total = torch.zeros(2, dtype=torch.float64, device=device.current())
-    hidden = None if is_last_rank() else True  # None shows the bar on a terminal only
-    for _ in tqdm(range(steps), unit="batch", leave=False, disable=hidden):
-        for sums in forward_backward(_forward_step, iterators, model, None, None, True):
-            total += torch.stack([sums["nats"], sums["tokens"]])
-    if mpu.get_tensor_model_parallel_rank() > 0:
-        total.zero_()  # a copy of the first tensor rank's
-    dist.all_reduce(total)
-    return Score(total[0].item(), int(total[1]))
 
+    def step(numbers: range, chunk: nn.Module) -> tuple[Any, Any]:
+        text, scored = _stack(tokens, [windows[number] for number in numbers] or [_FILLER])
+        inputs, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+        positions = torch.arange(inputs.shape[1], device=text.device).expand_as(inputs)
+        output = chunk(inputs, positions, None, labels=labels)
+        return output, lambda losses: {"nats": torch.where(scored, losses, 0), "tokens": scored}
 
-def _microbatches(tokens: np.ndarray, windows: Windows) -> Iterator[_Microbatch]:
-    """This replica's share of the windows, and then filler without end."""
-    size = get_args().micro_batch_size
-    for turn in count(mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size()):
-        numbers = range(len(windows))[turn * size : (turn + 1) * size]
-        yield _stack(tokens, [windows[number] for number in numbers] or [_FILLER])
+    nats, count = sums_of(model, len(windows), step, ("nats", "tokens"))
+    return Score(nats, int(count))
 
 
 def _stack(tokens: np.ndarray, windows: Sequence[Window]) -> _Microbatch:
@@ -65,17 +49,3 @@ def _stack(tokens: np.ndarray, windows: Sequence[Window]) -> _Microbatch:
         text[row, : stop - start + 1] = tokens[start : stop + 1]
         scored[row, context : stop - start] = True
     return _Microbatch(*(torch.from_numpy(array).to(device.current()) for array in (text, scored)))
-
-
-def _forward_step(
-    microbatches: Iterator[_Microbatch], chunk: nn.Module
-) -> tuple[Tensor, Callable[[Tensor], Any]]:
-    text, scored = next(microbatches)
-    inputs, labels = text[:, :-1].contiguous(), text[:, 1:].contiguous()
-    positions = torch.arange(inputs.shape[1], device=text.device).expand_as(inputs)
-    return chunk(inputs, positions, None, labels=labels), partial(_sums, scored)
-
-
-def _sums(scored: Tensor, losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    nats = torch.where(scored, losses, 0).sum(dtype=torch.float64)
-    return nats, {"nats": nats, "tokens": scored.sum(dtype=torch.float64)}

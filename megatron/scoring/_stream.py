@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron.corpus._lines import open_text
+from megatron.data._vocabulary import check_tokenizer
 from megatron.data.indexed_dataset import TokenReader, data_file_path, index_file_path, open_dataset
 from megatron.errors import UsageError
 from megatron.tokenizer import Tokenizer
@@ -63,6 +64,7 @@ def _from_text(path: str, tokenizer: Tokenizer, encoding: str | None) -> Stream:
 
 
 def _from_dataset(reader: TokenReader, tokenizer: Tokenizer) -> Stream:
+    check_tokenizer(reader, tokenizer.identity)
     _check_length(reader.path, reader.total_tokens)
     tokens = np.memmap(data_file_path(reader.path), reader.dtype, mode="r")
     for extreme in (int(tokens.max()), int(tokens.min())):

@@ -8,19 +8,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from megatron.console import is_last_rank, print_rank_last
 from megatron.corpus._command import positive_int
+from megatron.data.masking import SpecialTokens
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_metrics_file, get_tokenizer
 from megatron.inference import load_model
-from megatron.scoring._score import Score, score
-from megatron.scoring._stream import find_prefix, read_stream
+from megatron.scoring._masked import masked_score
+from megatron.scoring._score import score
+from megatron.scoring._stream import Stream, find_prefix, read_stream
 from megatron.scoring._windows import Windows
 
 __all__ = ["main"]
 
 _LARGEST_EXPONENT = math.log(sys.float_info.max)
+_MASK_EVERY = 7  # about the 15% that training masks
 
 
 def _add_flags(parser: ArgumentParser) -> ArgumentParser:
@@ -41,6 +45,13 @@ def _add_flags(parser: ArgumentParser) -> ArgumentParser:
         "more context, and takes longer. If unset, --seq-length.",
     )
     add(
+        "--mask-every",
+        type=positive_int,
+        metavar="N",
+        help="For BERT: read each window N times, each time with other tokens masked, N apart. "
+        f"A larger N hides less of the context, and takes longer. If unset, {_MASK_EVERY}.",
+    )
+    add(
         "--encoding", metavar="NAME", help="Of a text file with no byte-order mark. Default: utf-8."
     )
     return parser
@@ -52,7 +63,13 @@ def _existing_input(path: str) -> str:
 
 
 def _check(args: Namespace) -> None:
-    if args.stride > args.seq_length:
+    is_bert = args.model_kind == "bert"
+    if args.stride if is_bert else args.mask_every:
+        flag, other = ("--stride", "GPT") if is_bert else ("--mask-every", "BERT")
+        raise UsageError(f"{flag} is for {other}, which --load does not hold.\nRemove the flag.")
+    if is_bert and args.seq_length < 3:
+        raise UsageError("--seq-length leaves no room beside [CLS] and [SEP].\nUse 3 or more.")
+    if (args.stride or 0) > args.seq_length:
         raise UsageError(
             f"--stride {args.stride} is above --seq-length {args.seq_length}, which would skip "
             "tokens.\nLower --stride, or raise --seq-length."
@@ -64,27 +81,30 @@ def _check(args: Namespace) -> None:
         )
 
 
-def _record(args: Namespace, result: Score, text_bytes: int | None) -> dict[str, Any]:
+def _perplexity(loss: float) -> float:
+    return math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+
+
+def _score_gpt(model: Sequence[nn.Module], stream: Stream) -> tuple[dict[str, Any], str]:
+    args, text_bytes = get_args(), stream.text_bytes
+    stride = args.stride or args.seq_length
+    result = score(model, stream.tokens, Windows(len(stream.tokens), args.seq_length, stride))
     loss, bits = result.nats / result.tokens, result.nats / math.log(2)
-    return {
-        "iteration": args.iteration,
+    record = {
         "loss": loss,
-        "perplexity": math.inf if loss > _LARGEST_EXPONENT else math.exp(loss),
+        "perplexity": _perplexity(loss),
         "bits_per_token": bits / result.tokens,
         "bits_per_byte": bits / text_bytes if text_bytes else None,
         "tokens": result.tokens,
         "bytes": text_bytes,
         "input": args.input,
         "seq_length": args.seq_length,
-        "stride": args.stride,
+        "stride": stride,
     }
-
-
-def _report(record: dict[str, Any]) -> str:
     per_byte = "unknown: the tokenizer gives no text for these ids"
     if record["bytes"]:
         per_byte = f"{record['bits_per_byte']:.6f} ({record['bytes']:,} bytes)"
-    return (
+    return record, (
         f"tokens scored:  {record['tokens']:,} "
         f"(--seq-length {record['seq_length']}, --stride {record['stride']})\n"
         f"loss:           {record['loss']:.6f}\n"
@@ -94,20 +114,43 @@ def _report(record: dict[str, Any]) -> str:
     )
 
 
+def _score_bert(model: Sequence[nn.Module], stream: Stream) -> tuple[dict[str, Any], str]:
+    args, special = get_args(), SpecialTokens.of(get_tokenizer())
+    every = args.mask_every or _MASK_EVERY
+    nats, hits, tokens = masked_score(model, stream.tokens, special, args.seq_length, every)
+    record = {
+        "loss": nats / tokens,
+        "perplexity": _perplexity(nats / tokens),
+        "accuracy": hits / tokens,
+        "tokens": int(tokens),
+        "input": args.input,
+        "seq_length": args.seq_length,
+        "mask_every": every,
+    }
+    return record, (
+        f"tokens scored:  {record['tokens']:,} "
+        f"(--seq-length {args.seq_length}, --mask-every {every})\n"
+        f"loss:           {record['loss']:.6f}\n"
+        f"perplexity:     {record['perplexity']:.4f}\n"
+        f"accuracy:       {record['accuracy']:.6f}"
+    )
+
+
+_SCORERS = {"gpt": _score_gpt, "bert": _score_bert}
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    model = load_model(_add_flags, argv, also_accepts=["--metrics-file"])
+    model = load_model(_add_flags, argv, also_accepts=["--metrics-file"], kinds=_SCORERS)
     args = get_args()
-    args.stride = args.stride or args.seq_length
     _check(args)
     stream = read_stream(args.input, get_tokenizer(), args.encoding)
     if stream.warning and is_last_rank():
         print(f"warning: {stream.warning}", file=sys.stderr)
 
-    windows = Windows(len(stream.tokens), args.seq_length, args.stride)
-    record = _record(args, score(model, stream.tokens, windows), stream.text_bytes)
-    print_rank_last(_report(record))
+    record, report = _SCORERS[args.model_kind](model, stream)
+    print_rank_last(report)
     if (metrics := get_metrics_file()) is not None:
-        metrics.write("test", record, {})
+        metrics.write("test", {"iteration": args.iteration, **record}, {})
     dist.barrier()  # the first rank may host the store, which the others still watch
 
 

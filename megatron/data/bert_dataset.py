@@ -1,0 +1,192 @@
+"""BERT samples from token files whose items are sentences."""
+
+import math
+import operator
+import os
+from bisect import bisect_right
+from collections.abc import Callable
+from copy import copy
+from functools import cache, lru_cache
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from megatron.console import print_rank_0
+from megatron.data._cache import cached_index
+from megatron.data._spans import CUTS, LONGEST_SENTENCE, SpanPlan
+from megatron.data._vocabulary import check_ids
+from megatron.data.indexed_dataset import TokenReader
+from megatron.data.indexed_dataset._files import StrPath
+from megatron.data.masking import Masker, padded_sample
+from megatron.data.sources import SampledDataset, Source, describe_items
+from megatron.errors import UsageError
+
+__all__ = ["BertDataset", "SentenceSource"]
+
+_SPECIAL_TOKENS = 3  # [CLS] A [SEP] B [SEP]
+_SHORTEST = _SPECIAL_TOKENS + 2
+
+
+class BertDataset(SampledDataset):
+    """Masked runs of sentences: whole epochs, until there are `max_num_samples` or `num_epochs`.
+
+    Entry i is fixed by the seed and i, so each epoch has another order and other masks, and a
+    longer data set begins as a shorter one does. `documents` defaults to all, and `masker` to one
+    for the run's tokenizer and flags.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        indexed_dataset: TokenReader,
+        data_prefix: StrPath,
+        num_epochs: int | None,
+        max_num_samples: int | None,
+        masked_lm_prob: float,
+        max_seq_length: int,
+        short_seq_prob: float,
+        seed: int,
+        binary_head: bool,
+        *,
+        documents: range | None = None,
+        masker: Masker | None = None,
+        cache_path: StrPath | None = None,
+    ) -> None:
+        if num_epochs is None and max_num_samples is None:
+            raise UsageError("BertDataset needs num_epochs or max_num_samples.")
+        if max_seq_length < _SHORTEST:
+            raise UsageError(
+                f"--seq-length {max_seq_length} leaves no room beside [CLS] and two [SEP].\n"
+                f"Use {_SHORTEST} or more."
+            )
+        self.name, self.indexed_dataset, self.data_prefix = name, indexed_dataset, data_prefix
+        self.max_seq_length, self.binary_head, self.seed = max_seq_length, binary_head, seed
+        self.masker = masker or Masker.of(masked_lm_prob)
+
+        bounds = np.asarray(indexed_dataset.doc_idx, np.int64)
+        bounds = bounds if documents is None else bounds[documents.start : documents.stop + 1]
+        self._sentences = sentences = range(bounds[0], bounds[-1])
+        plan = SpanPlan(
+            indexed_dataset.sizes[sentences.start : sentences.stop],
+            bounds - sentences.start,
+            max_seq_length - _SPECIAL_TOKENS,
+            short_seq_prob,
+            fewest_sentences=2 if binary_head else 1,
+        )
+        self._index = cached_index(
+            plan.build,
+            kind="bert",
+            names=("spans", "ends"),
+            inputs=(plan.sizes, plan.bounds, np.array([plan.longest, short_seq_prob, binary_head])),
+            entries=len(sentences),
+            cache_path=cache_path,
+            data_prefix=data_prefix,
+        )
+        self._starts = [0, *self._index.arrays[1].tolist()]
+        self.samples_per_epoch = self._starts[1]
+        self.skipped_documents = int((~plan.usable()).sum())
+        self.fingerprint = describe_items(indexed_dataset, sentences)
+
+        limits = [] if num_epochs is None else [self._samples_in(num_epochs)]
+        self.request = min(limits if max_num_samples is None else [*limits, max_num_samples])
+
+    def resampled(self, request: int, seed: int) -> "BertDataset":
+        other = copy(self)
+        other.request, other.seed = request, seed
+        return other
+
+    def __len__(self) -> int:
+        if not self.samples_per_epoch:
+            return 0
+        return self._samples_in(self._locate(max(self.request, 1) - 1)[0] + 1)
+
+    def __getitem__(self, idx: SupportsIndex) -> dict[str, Any]:
+        sentences, target = self.span(idx := operator.index(idx))
+        rng, special = np.random.default_rng([self.seed, idx % len(self)]), self.masker.special
+        cut, swapped = len(sentences), False
+        if self.binary_head:
+            cut, swapped = 1 + int(rng.random() * (cut - 1)), rng.random() < 0.5
+        whole = np.concatenate(sentences).astype(np.int64)
+        check_ids(np.append(whole, 0), len(self.masker.continues_word), self.data_prefix)
+        pair = np.split(whole, [sum(map(len, sentences[:cut]))])
+        first, second = _truncated(*(pair[::-1] if swapped else pair), target, rng)
+
+        parts: list[Any] = [[special.cls], first, [special.sep]]
+        tokens = np.concatenate(parts + ([second, [special.sep]] if len(second) else []))
+        eligible = (tokens != special.cls) & (tokens != special.sep)
+        text, labels = self.masker(tokens, eligible, self.masker.probability * target, rng)
+        types = np.arange(len(tokens)) >= len(first) + 2
+        facts = {"is_random": int(swapped), "truncated": int(len(whole) > target)}
+        return padded_sample(text, types, labels, self.max_seq_length, special.pad, **facts)
+
+    def span(self, idx: int) -> tuple[list[np.ndarray], int]:
+        """The sentences of an entry, and the number of their tokens that it has room for."""
+        epoch, place = self._locate(range(len(self))[idx])
+        start, stop = self._starts[epoch % CUTS : epoch % CUTS + 2]
+        step, shift = _epoch_order(self.seed, epoch, stop - start)
+        row = start + (place * step + shift) % (stop - start)
+        first, end, target = self._index.arrays[0][row].tolist()
+        return [self.indexed_dataset.get(item) for item in self._sentences[first:end]], target
+
+    def _samples_in(self, epochs: int) -> int:
+        rounds, cuts = divmod(epochs, CUTS)
+        return rounds * self._starts[-1] + self._starts[cuts]
+
+    def _locate(self, idx: int) -> tuple[int, int]:
+        """The epoch of an entry, and its place in that."""
+        rounds, rest = divmod(idx, self._starts[-1])
+        cut = bisect_right(self._starts, rest) - 1
+        return rounds * CUTS + cut, rest - self._starts[cut]
+
+
+@lru_cache(maxsize=256)
+def _epoch_order(seed: int, epoch: int, size: int) -> tuple[int, int]:
+    """A stride and a start that visit each of `size` rows once. The rows are shuffled already."""
+    step, shift = (int(x * size) for x in np.random.default_rng([seed, epoch, 1]).random(2))
+    while math.gcd(step, size) != 1:
+        step += 1
+    return step, shift
+
+
+def _truncated(
+    first: np.ndarray, second: np.ndarray, target: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """As if the longer, or on a tie the second, lost a token at either end until both fit."""
+    of_second = min(len(second), max(target // 2, target - len(first)))
+    parts = []
+    for part, kept in ((first, min(len(first), target - of_second)), (second, of_second)):
+        front = int((rng.random(len(part) - kept) < 0.5).sum())
+        parts.append(part[front : front + kept])
+    return parts
+
+
+class SentenceSource(Source):
+    """Token files of sentences. `make` builds the `BertDataset` of a range of their documents."""
+
+    def __init__(self, reader: TokenReader, make: Callable[[range], BertDataset]) -> None:
+        super().__init__(os.fspath(reader.path), len(reader.doc_idx) - 1)
+        self._reader, self._make = reader, cache(make)
+
+    def samples_per_epoch(self, documents: range) -> int:
+        return self._make(documents).samples_per_epoch
+
+    def describe_shortage(self, documents: range) -> str:
+        counts = np.diff(self._reader.doc_idx[documents.start : documents.stop + 1])
+        if counts.max() == 1:
+            return (
+                "has only documents of one sentence, which make no pairs: preprocess the text "
+                "with --split-sentences, or add --bert-no-binary-head"
+            )
+        return f"has no document of several sentences that all have up to {LONGEST_SENTENCE} tokens"
+
+    def dataset(self, name: str, documents: range, request: int, seed: int) -> BertDataset:
+        dataset = self._make(documents).resampled(request, seed)
+        dataset.name = name
+        if name == "train" and dataset.skipped_documents:
+            lone = "of one sentence, or " * dataset.binary_head
+            print_rank_0(
+                f"note: {dataset.skipped_documents:,} of the {len(documents):,} train documents of "
+                f"{self.path} are skipped: those {lone}with a sentence of over "
+                f"{LONGEST_SENTENCE} tokens among others."
+            )
+        return dataset
