@@ -47,10 +47,10 @@ class Contender:
         raise SystemExit(f"a contender failed:\n{self._log.read()[-3000:]}")
 
 
-def compare(work: Workload, steps: int) -> None:
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in CONTENDERS}
+def compare(work: Workload, steps: int, modules: dict[str, str] = CONTENDERS) -> None:
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in modules}
     with ExitStack() as cleanup:
-        contenders = {name: Contender(module, work, cleanup) for name, module in CONTENDERS.items()}
+        contenders = {name: Contender(module, work, cleanup) for name, module in modules.items()}
         for _ in range(WARM_UP_STEPS + steps):
             for name, contender in contenders.items():
                 results[name].append(contender.step())

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Callable
 from itertools import cycle
+from types import ModuleType
+from typing import Any
 
 import pretrain_gpt
 from benchmarks.workload import Workload, serve
@@ -11,6 +13,12 @@ from megatron.training import setup_model_and_optimizer, train_step
 
 
 def build(work: Workload) -> Callable[[], float]:
+    return build_step(work, pretrain_gpt, [{"text": ids} for ids in work.batches()])
+
+
+def build_step(
+    work: Workload, script: ModuleType, batches: list[dict[str, Any]], flags: str = ""
+) -> Callable[[], float]:
     sys.argv[1:] = f"""
         --num-layers {work.layers} --hidden-size {work.hidden} --num-attention-heads {work.heads}
         --seq-length {work.seq_length} --max-position-embeddings {work.seq_length}
@@ -19,16 +27,16 @@ def build(work: Workload) -> Callable[[], float]:
         --hidden-dropout {work.dropout} --attention-dropout {work.dropout}
         --tokenizer-type NullTokenizer --vocab-size {work.vocab}
         --train-iters 1000000 --lr 1e-4 --lr-decay-style constant
-        {"--bf16" if work.precision == "bf16" else ""}
+        {"--bf16" if work.precision == "bf16" else ""} {flags}
     """.split()
     initialize_megatron()
-    model, optimizer, schedule = setup_model_and_optimizer(pretrain_gpt.model_provider)
-    data = cycle({"text": ids} for ids in work.batches())
+    model, optimizer, schedule = setup_model_and_optimizer(script.model_provider)
+    data = cycle(batches)
 
     def step() -> float:
-        logged, *_ = train_step(pretrain_gpt.forward_step, data, model, optimizer, schedule)
+        logged, *_ = train_step(script.forward_step, data, model, optimizer, schedule)
         get_args().consumed_train_samples += get_args().global_batch_size
-        return logged["lm loss"].item()
+        return (logged["lm loss"] + logged.get("sop loss", 0)).item()
 
     return step
 

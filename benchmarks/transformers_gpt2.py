@@ -23,17 +23,24 @@ def build(work: Workload) -> Callable[[], float]:
         use_cache=False,
         attn_implementation="sdpa",
     )
-    where = device.current()
-    model = GPT2LMHeadModel(config).to(where).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     batches = [ids[:, :-1].contiguous() for ids in work.batches()]  # it shifts the labels itself
+    inputs = [{"input_ids": ids, "labels": ids} for ids in batches]
+    return build_step(work, GPT2LMHeadModel(config), inputs)
+
+
+def build_step(
+    work: Workload, model: torch.nn.Module, batches: list[dict[str, torch.Tensor]]
+) -> Callable[[], float]:
+    where = device.current()
+    model.to(where).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def step() -> float:
         total = torch.zeros((), device=where)
         for batch in batches:
-            ids = batch.to(where)
+            inputs = {name: tensor.to(where) for name, tensor in batch.items()}
             with torch.autocast(where.type, torch.bfloat16, enabled=work.precision == "bf16"):
-                loss = model(input_ids=ids, labels=ids).loss / len(batches)
+                loss = model(**inputs).loss / len(batches)
             loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

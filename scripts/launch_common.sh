@@ -11,15 +11,8 @@
 #     MAX_RESTARTS             optional, for torchrun: how often it may restart the ranks (3)
 #     SHUTDOWN_SECONDS         optional, for torchrun: the time to step and save after a signal (600)
 
-ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+source "$(dirname "${BASH_SOURCE[0]}")/launchers.sh"
 USER_FLAGS=" $* "
-
-require() {
-    if [[ -z ${!1:-} ]]; then
-        printf 'error: the variable %s is not set.\n       Set it to %s.\n' "$1" "$2" >&2
-        exit 1
-    fi
-}
 
 user_gave() { [[ $USER_FLAGS == *" $1"* ]]; }
 
@@ -50,38 +43,3 @@ fi
 
 # shellcheck disable=SC2034  # for the script that sources this
 JOB=("${TRAINING_SCRIPT:-$ROOT/pretrain_gpt.py}" "${FLAGS[@]}" "$@")
-
-if [[ -z ${PYTHON:-} ]]; then
-    PYTHON=$ROOT/.venv/bin/python
-    [[ -x $PYTHON ]] || PYTHON=python3
-fi
-export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
-
-# Port 0 lets torchrun pick a free one, so that jobs can share a host.
-# shellcheck disable=SC2034
-THIS_NODE_ONLY=(--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1)
-
-# Usage: exec_torchrun RANKS_WITHOUT_A_GPU TORCHRUN_OPTIONS... SCRIPT FLAGS...
-exec_torchrun() {
-    local ranks=${NPROC_PER_NODE:-} source
-    if [[ -z $ranks ]]; then
-        ranks=$("$PYTHON" -c "from megatron import device; print(device.accelerator_count() or $1)")
-    fi
-    local options=(--nproc-per-node "$ranks" --max-restarts "${MAX_RESTARTS:-3}")
-
-    # Left alone, torchrun kills its ranks 30 s after a signal, and dies of SIGUSR1. Older ones have
-    # no options against that. Its source tells at once, where --help would take seconds.
-    source=$("$PYTHON" -c 'import importlib.util as u; print(u.find_spec("torch").origin)')
-    source=$(dirname "$source")/distributed/run.py
-    if grep -qe --shutdown-timeout "$source"; then
-        options+=(--shutdown-timeout "${SHUTDOWN_SECONDS:-600}")
-    else
-        echo "note: after a signal, this torchrun gives the ranks only 30 s to save." >&2
-    fi
-    if grep -qe --signals-to-handle "$source"; then
-        options+=(--signals-to-handle "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1")
-    else
-        echo "note: this torchrun dies of SIGUSR1, so send that to a rank." >&2
-    fi
-    exec "$PYTHON" -m torch.distributed.run "${options[@]}" "${@:2}"
-}

@@ -14,7 +14,7 @@ from megatron.data.indexed_dataset import open_dataset
 def unigram_loss(prefix: str, split: str) -> float:
     """Token frequencies of the training documents, each count plus one, scored on validation."""
     documents = open_dataset(prefix, "infer")
-    bounds = get_train_valid_test_split_(split, len(documents))
+    bounds = documents.doc_idx[get_train_valid_test_split_(split, len(documents.doc_idx) - 1)]
     train, valid = (np.concatenate(documents[bounds[i] : bounds[i + 1]]) for i in (0, 1))
     counts = np.bincount(train, minlength=int(valid.max()) + 1) + 1
     return float(-np.log(counts[valid] / counts.sum()).mean())

@@ -96,8 +96,11 @@ def evaluate_and_print_results(
     line = f" validation loss at {prefix} | "
     tag = "validation" if kind == "valid" else kind
     for name, value in values.items():
-        line += f"{name} value: {value:.6E} | {name} PPL: {_perplexity(value):.6E} | "
+        line += f"{name} value: {value:.6E} | "
         write_scalars({f"{name} {tag}": value}, iteration)
+        if name.endswith(" accuracy"):  # which is no loss
+            continue
+        line += f"{name} PPL: {_perplexity(value):.6E} | "
         if args.log_validation_ppl_to_tensorboard:
             write_scalars({f"{name} {tag} ppl": _perplexity(value)}, iteration)
     rule = "-" * (len(line) + 1)

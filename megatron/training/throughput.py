@@ -6,14 +6,15 @@ from megatron.arguments import own_args
 
 
 def flops_per_token(args: Namespace) -> float | None:
-    """The matrix products of a forward and a backward pass through the GPT that `args` describes.
+    """The matrix products of a forward and a backward pass through the model of `args`.
 
-    Attention counts with its causal half, and recomputation does not count. None without a
-    vocabulary, since the model is then not ours.
+    GPT's attention counts with its causal half, and BERT's head at the masked positions. Padding
+    counts, and recomputation does not. None without a vocabulary, since the model is then not ours.
     """
     args = own_args(args)
     vocab = args.trained_vocab_size or args.padded_vocab_size
-    if vocab is None:
+    kind = getattr(args, "model_kind", "gpt")
+    if vocab is None or kind == "biencoder":  # whose towers have lengths of the script's choosing
         return None
     attention_width = args.num_attention_heads * args.kv_channels
     groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
@@ -21,8 +22,10 @@ def flops_per_token(args: Namespace) -> float | None:
     layer_weights = args.hidden_size * (
         2 * (attention_width + groups * args.kv_channels) + mlp_width
     )
-    multiply_adds = args.num_layers * (layer_weights + args.seq_length * attention_width)
-    return 6.0 * (multiply_adds + args.hidden_size * vocab)
+    attention, head = args.seq_length * attention_width, args.hidden_size * vocab
+    if kind == "bert":
+        attention, head = 2 * attention, args.mask_prob * (head + args.hidden_size**2)
+    return 6.0 * (args.num_layers * (layer_weights + attention) + head)
 
 
 def speed_fields(args: Namespace, samples_per_second: float, iteration: int) -> list[str]:

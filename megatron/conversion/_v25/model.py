@@ -50,8 +50,8 @@ def v25_sizes(contents: Contents) -> dict[str, int]:
     for name, shape in expected.items():
         if weights[name] != shape:
             raise UsageError(
-                f"{name} has shape {list(weights[name])}, and {list(shape)} in v2.5's {title} of these "
-                f"sizes.\n{_REMEDY}"
+                f"{name} has shape {list(weights[name])}, and {list(shape)} in v2.5's {title} of "
+                f"these sizes.\n{_REMEDY}"
             )
         if (dtype := contents.source.dtype(f"model/{name}")) not in STORAGE_TYPES:
             raise UsageError(f"{name} is {dtype}, in which v2.5 does not train.\n{_REMEDY}")
