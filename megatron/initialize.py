@@ -24,6 +24,7 @@ from megatron.global_vars import (
     set_global_variables,
 )
 from megatron.launch import Launch, current_launch
+from megatron.mpu.groups import initialize_sharding
 from megatron.mpu.random import seed_host_generators
 
 __all__ = ["initialize_megatron", "write_args_to_tensorboard"]
@@ -79,6 +80,8 @@ def _finish(args: Namespace, show_arguments: bool) -> None:
             args.virtual_pipeline_model_parallel_size,
             timeout,
         )
+    if args.use_distributed_optimizer or args.use_torch_fsdp2:
+        initialize_sharding(args.data_parallel_shard_size or args.data_parallel_size, timeout)
     # NCCL wants all of a group's ranks in its first operation, and sends involve only two.
     dist.all_reduce(
         torch.zeros(1, device=device.current()), group=mpu.get_pipeline_model_parallel_group()
@@ -115,6 +118,8 @@ def _prepare_device(args: Namespace, launch: Launch) -> None:
     if not device.is_accelerator():
         cpu.keep_freed_pages()
         where += f", {cpu.share_cores(launch.local_world_size)} thread(s) a rank"
+        if args.optimizer_cpu_offload:
+            print_rank_0("note: there is no GPU, so --optimizer-cpu-offload has nothing to move.")
         if not cpu.is_native(args.params_dtype):
             flag = "--fp16" if args.fp16 else "--bf16"
             print_rank_0(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron import mpu
 from megatron.errors import UsageError
-from megatron.global_vars import get_args
+from megatron.global_vars import get_own_args
 from megatron.pipeline.transport import PendingExchange
 from megatron.timers import Timers
 
@@ -27,6 +27,12 @@ __all__ = [
     "send_forward_recv_backward",
     "send_forward_recv_forward",
 ]
+
+
+def _scatters() -> bool:
+    """Under sequence parallelism, each tensor rank has only its own share to begin with."""
+    args = get_own_args()
+    return args.scatter_gather_tensors_in_pipeline and not args.sequence_parallel
 
 
 def _communicate(
@@ -46,8 +52,7 @@ def _communicate(
     sends = [(following, tensor) for tensor in to_next] + [(previous, tensor) for tensor in to_prev]
     sources = [previous] * recv_prev + [following] * recv_next
     with timers(timer_name) if timers else nullcontext():
-        scatter = scatter and get_args().scatter_gather_tensors_in_pipeline
-        exchange = PendingExchange(sends, sources, scatter)
+        exchange = PendingExchange(sends, sources, scatter and _scatters())
         exchange.wait()
         activation = exchange.take(0) if recv_prev else None
         gradient = exchange.take(len(sources) - 1) if recv_next else None

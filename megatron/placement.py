@@ -7,7 +7,7 @@ depends on the parallel layout.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -68,6 +68,8 @@ class Placement:
     boxes: tuple[Box, ...]
     is_copy: bool = False
     """Whether another rank of this model replica holds the same boxes and answers for them."""
+    is_shard: bool = False
+    """Whether the other data-parallel ranks of the shard group hold other boxes."""
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int], is_copy: bool = False) -> Placement:
@@ -81,4 +83,36 @@ class Placement:
     def cropped(self, shape: Sequence[int]) -> Placement:
         """This placement in a logical tensor that ends at `shape`."""
         overlaps = (box.overlap(Box.whole(shape)) for box in self.boxes)
-        return Placement(self.name, tuple(shape), tuple(filter(None, overlaps)), self.is_copy)
+        return replace(self, shape=tuple(shape), boxes=tuple(filter(None, overlaps)))
+
+    def shard(self, corner: Shape, shape: Shape) -> Placement:
+        """The placement of a tensor that holds only this part of the local one."""
+        part, boxes = Box(corner, shape, (0,) * len(shape)), []
+        for box in self.boxes:
+            inverse = Box(box.local_offset, box.shape, box.offset)
+            in_logical, in_part = inverse.overlap(part), part.overlap(inverse)
+            if in_logical and in_part:
+                boxes.append(Box(in_logical.local_offset, in_part.shape, in_part.local_offset))
+        return replace(self, boxes=tuple(boxes), is_shard=True)
+
+
+def boxes_of_range(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """Elements `start` to `stop` of a dense tensor, as dense boxes: at most three for a matrix."""
+    if start >= stop:
+        return
+    if not shape:
+        yield Box.whole(())
+        return
+    width = prod(shape[1:])
+
+    def within_row(row: int, begin: int, end: int) -> Iterator[Box]:
+        for box in boxes_of_range(shape[1:], begin - row * width, end - row * width):
+            yield Box((row, *box.offset), (1, *box.shape), (row, *box.offset))
+
+    first, last = -(-start // width), stop // width  # the whole rows
+    yield from within_row(first - 1, start, min(stop, first * width))
+    if first < last:
+        corner = (first, *(0 for _ in shape[1:]))
+        yield Box(corner, (last - first, *shape[1:]), corner)
+    if first <= last:
+        yield from within_row(last, last * width, stop)

@@ -5,7 +5,7 @@ functions differ only in the schedule that they hand it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,11 +16,15 @@ from torch.utils._pytree import tree_leaves
 
 from megatron import mpu
 from megatron.distributed.losses import Logged, normalize_gradients
+from megatron.distributed.reducer import Reducer
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_num_microbatches, get_own_args, get_timers
+from megatron.kernels.gradients import DeferredWork, deferred_weight_gradients
+from megatron.model import DistributedDataParallel
 from megatron.mpu import groups, random
-from megatron.pipeline.actions import Backward, Forward
-from megatron.pipeline.builders import Builder, interleaved, one_f_one_b
+from megatron.p2p_communication import _scatters
+from megatron.pipeline.actions import Backward, Compute, Forward, WeightGradient
+from megatron.pipeline.builders import SCHEDULES, Builder, interleaved
 from megatron.pipeline.communication import build_programs
 from megatron.pipeline.executor import Executor
 from megatron.timers import Timers
@@ -48,7 +52,7 @@ def get_forward_backward_func() -> Callable[..., list[Any]]:
     return forward_backward_pipelining_with_interleaving
 
 
-def _schedule(builder: Builder, name: str, doc: str) -> Callable[..., list[Any]]:
+def _schedule(builder: Builder | None, name: str, doc: str) -> Callable[..., list[Any]]:
     def forward_backward(
         forward_step_func: ForwardStepFunc,
         data_iterator: Any,
@@ -63,7 +67,8 @@ def _schedule(builder: Builder, name: str, doc: str) -> Callable[..., list[Any]]
             data_iterator if isinstance(data_iterator, list) else [data_iterator] * len(chunks)
         )
         stages = _Stages(forward_step_func, iterators, chunks, optimizer, test_only)
-        return _run(builder, stages, timers or Timers(), forward_only or test_only)
+        chosen = builder or SCHEDULES[get_own_args().pipeline_schedule]
+        return _run(chosen, stages, timers or Timers(), forward_only or test_only)
 
     forward_backward.__name__ = forward_backward.__qualname__ = name
     forward_backward.__doc__ = f"""{doc}
@@ -75,10 +80,12 @@ def _schedule(builder: Builder, name: str, doc: str) -> Callable[..., list[Any]]
 
 
 forward_backward_no_pipelining = _schedule(
-    one_f_one_b, "forward_backward_no_pipelining", "Each microbatch forward, then backward."
+    None, "forward_backward_no_pipelining", "Each microbatch forward, then backward."
 )
 forward_backward_pipelining_without_interleaving = _schedule(
-    one_f_one_b, "forward_backward_pipelining_without_interleaving", "The 1F1B schedule."
+    None,
+    "forward_backward_pipelining_without_interleaving",
+    "1F1B, or what `--pipeline-schedule` names.",
 )
 forward_backward_pipelining_with_interleaving = _schedule(
     interleaved,
@@ -97,6 +104,8 @@ class _Stages:
     optimizer: Any
     test_only: bool
     results: list[Any] = field(default_factory=list)
+    splits_backward: bool = False
+    put_off: dict[WeightGradient, DeferredWork] = field(default_factory=dict)
 
     def forward(self, action: Forward, input_tensor: Tensor | None) -> Any:
         groups.select_chunk(action.chunk)
@@ -111,22 +120,40 @@ class _Stages:
         self, action: Backward, input_tensor: Tensor | None, output: Tensor, grad: Tensor | None
     ) -> Tensor | None:
         groups.select_chunk(action.chunk)
-        return backward_step(self.optimizer, input_tensor, output, grad)
+        with ExitStack() as stack:
+            if self.splits_backward:
+                work = stack.enter_context(deferred_weight_gradients())
+                self.put_off[WeightGradient(action.microbatch, action.chunk)] = work
+            elif reducer := self._reducer_if_last(action):
+                stack.enter_context(reducer.last_backward())
+            return backward_step(self.optimizer, input_tensor, output, grad)
+
+    def weight_gradient(self, action: WeightGradient) -> None:
+        work = self.put_off.pop(action)
+        with get_timers()("backward-compute"):
+            if reducer := self._reducer_if_last(action):
+                reducer.run_last(work)
+            while work:
+                work.pop(0)[1]()
+
+    def _reducer_if_last(self, action: Compute) -> Reducer | None:
+        chunk, is_last = self.chunks[action.chunk], action.microbatch == get_num_microbatches() - 1
+        return chunk.reducer if is_last and isinstance(chunk, DistributedDataParallel) else None
 
 
 def _run(builder: Builder, stages: _Stages, timers: Timers, forward_only: bool) -> list[Any]:
-    args, chunks = get_args(), len(stages.chunks)
+    args, chunks = get_own_args(), len(stages.chunks)
     ranks = mpu.get_pipeline_model_parallel_world_size()
     programs = build_programs(builder, ranks, get_num_microbatches(), chunks, forward_only)
     if forward_only:
         random.begin_step("evaluate", args.consumed_valid_samples)
     else:
         random.begin_step("train", args.consumed_train_samples)
-    executor = Executor(
-        stages, chunks, forward_only, args.scatter_gather_tensors_in_pipeline, timers
-    )
+    program = programs[mpu.get_pipeline_model_parallel_rank()]
+    stages.splits_backward = any(isinstance(action, WeightGradient) for action in program)
+    executor = Executor(stages, chunks, forward_only, _scatters(), timers)
     with torch.set_grad_enabled(not forward_only):
-        executor.run(programs[mpu.get_pipeline_model_parallel_rank()])
+        executor.run(program)
     if not forward_only:
         normalize_gradients(stages.chunks, stages.results)
     return stages.results

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from megatron import device, mpu
 from megatron.console import print_here
+from megatron.distributed import wait_for_weights
 from megatron.kernels.masks import causal_mask
 from megatron.model import DistributedDataParallel
 from megatron.model.module import ModuleWrapper
-from megatron.mpu.placements import placement_of
+from megatron.mpu.placements import held, placement_of
 from megatron.optimizer.norms import global_norm
 
 __all__ = [
@@ -43,7 +44,9 @@ def unwrap_model(
 def calc_params_l2_norm(model: nn.Module | Sequence[nn.Module]) -> float:
     """The norm of the whole logical model's weights. All ranks call this together."""
     chunks = model if isinstance(model, nn.Module) else nn.ModuleList(model)
-    return global_norm(((placement_of(p), p) for p in chunks.parameters()), across_replicas=False)
+    wait_for_weights([chunks])
+    weights = ((placement_of(p), held(p)) for p in chunks.parameters())
+    return global_norm(weights, across_replicas=False)
 
 
 def check_adlr_autoresume_termination(

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from megatron.arguments.flag import spell
+from megatron.arguments.flag import show
 from megatron.errors import UsageError
 
 
@@ -27,8 +27,13 @@ def _check_recomputation(args: Namespace) -> None:
 
 
 def _check_sharding(args: Namespace) -> None:
-    for dest in ("use_distributed_optimizer", "optimizer_cpu_offload"):
-        if args.use_torch_fsdp2 and getattr(args, dest):
-            raise UsageError(
-                f"--use-torch-fsdp2 cannot be combined with {spell(dest)}.\nKeep one of them."
-            )
+    if args.use_torch_fsdp2 and args.pipeline_schedule == "zero-bubble":
+        raise UsageError(
+            "--use-torch-fsdp2 cannot be combined with --pipeline-schedule zero-bubble.\n"
+            "Keep one of them, or shard with --use-distributed-optimizer."
+        )
+    if args.data_parallel_size % (args.data_parallel_shard_size or 1):
+        raise UsageError(
+            f"{show(args, 'data_parallel_shard_size')} does not divide the job's "
+            f"{args.data_parallel_size} data-parallel rank(s).\nChoose a size that does."
+        )

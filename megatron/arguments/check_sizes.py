@@ -1,12 +1,12 @@
 """Checks that the model, the ranks and the batch divide as the layout needs them to."""
 
 from argparse import Namespace
-from collections.abc import Sequence
 from math import gcd, isqrt
 
 from megatron.arguments.flag import show
 from megatron.errors import UsageError
 from megatron.microbatches import RampupBatchsizeNumMicroBatches, build_num_microbatches_calculator
+from megatron.pipeline.partition import given_counts
 
 _TENSOR = "tensor_model_parallel_size"
 _PIPELINE = "pipeline_model_parallel_size"
@@ -34,20 +34,12 @@ def check_layout(args: Namespace) -> None:
         _check_divides(args, "num_query_groups", _TENSOR, "Tensor sizes", split_sizes)
     _check_divides(args, "num_attention_heads", _TENSOR, "Tensor sizes", split_sizes)
     _check_divides(args, "ffn_hidden_size", _TENSOR, "Tensor sizes", split_sizes)
-    _check_divides(args, "num_layers", _PIPELINE, "Pipeline sizes", args.num_layers)
-    is_interleaved = args.num_layers_per_virtual_pipeline_stage is not None
-    if is_interleaved:
-        _check_chunks(args)
+    _check_stages(args)
     _check_ranks(args)
 
     calculator = build_num_microbatches_calculator(args)
-    batch_sizes: Sequence[int] = [args.global_batch_size]
     if isinstance(calculator, RampupBatchsizeNumMicroBatches):
         calculator.check_batch_sizes()
-        batch_sizes = [args.global_batch_size, *calculator.batch_sizes[:2]]
-    if is_interleaved:
-        for size in batch_sizes:
-            _check_interleaved_batch(args, size)
 
 
 def _check_divides(args: Namespace, whole: str, part: str, kind: str, must_divide: int) -> None:
@@ -58,17 +50,28 @@ def _check_divides(args: Namespace, whole: str, part: str, kind: str, must_divid
         )
 
 
-def _check_chunks(args: Namespace) -> None:
-    if args.pipeline_model_parallel_size == 1:
+def _check_stages(args: Namespace) -> None:
+    ranks, chunks = args.pipeline_model_parallel_size, args.virtual_pipeline_model_parallel_size
+    if isinstance(counts := args.pipeline_layers, list):
+        if len(counts) != ranks * (chunks or 1):
+            each = f" with {chunks} chunks a rank" if getattr(args, _CHUNK) else ""
+            raise UsageError(
+                f"--pipeline-layers has {len(counts)} count(s), for {show(args, _PIPELINE)}{each}.\n"
+                "Give one for each stage, or to interleave, one for each chunk."
+            )
+        given_counts(args.num_layers, counts)
+    if chunks is None:
+        return
+    cause = show(args, _CHUNK) if getattr(args, _CHUNK) else "a longer --pipeline-layers"
+    if ranks == 1:
         raise UsageError(
-            f"{show(args, _CHUNK)} interleaves a pipeline, but there is only one stage.\n"
+            f"{cause} interleaves a pipeline, but there is only one stage.\n"
             "Set --pipeline-model-parallel-size to 2 or more, or remove the flag."
         )
-    per_stage = args.num_layers // args.pipeline_model_parallel_size
-    if per_stage % args.num_layers_per_virtual_pipeline_stage:
+    if args.pipeline_schedule != "1f1b":
         raise UsageError(
-            f"{show(args, 'num_layers')} is not divisible by {show(args, _PIPELINE)} x "
-            f"{show(args, _CHUNK)}.\nLayers per virtual stage that fit: {_divisors(per_stage)}."
+            f"{show(args, 'pipeline_schedule')} cannot interleave, which {cause} asks for.\n"
+            "Keep one of them."
         )
 
 
@@ -83,25 +86,6 @@ def _check_ranks(args: Namespace) -> None:
             f"Launch that many, as in `torchrun --nproc-per-node {needed} SCRIPT FLAGS`, "
             "or choose a layout that fits the job."
         )
-
-
-def _check_interleaved_batch(args: Namespace, size: int) -> None:
-    unit = args.micro_batch_size * args.data_parallel_size
-    fitting = unit * args.pipeline_model_parallel_size
-    if size % fitting == 0:
-        return
-    if size == args.global_batch_size:
-        source = show(args, "global_batch_size")
-        below = size - size % fitting
-        nearest = ", ".join(str(n) for n in (below, below + fitting) if n)
-        remedy = f"The nearest global batch sizes that fit: {nearest}."
-    else:
-        source = f"the batch of {size} in --rampup-batch-size"
-        remedy = f"Make the ramp's start and increment multiples of {fitting}."
-    raise UsageError(
-        f"interleaving needs a number of microbatches that is a multiple of "
-        f"{show(args, _PIPELINE)}, but {source} gives {size // unit}.\n{remedy}"
-    )
 
 
 def _divisors(number: int) -> str:

@@ -77,7 +77,10 @@ def _derive_layout(args: Namespace) -> None:
     stages = args.pipeline_model_parallel_size
     args.data_parallel_size = args.world_size // (args.tensor_model_parallel_size * stages)
     chunk = args.num_layers_per_virtual_pipeline_stage
-    args.virtual_pipeline_model_parallel_size = chunk and args.num_layers // stages // chunk
+    counts = own_args(args).pipeline_layers
+    args.virtual_pipeline_model_parallel_size = chunk and -(-args.num_layers // (stages * chunk))
+    if chunk is None and isinstance(counts, list) and len(counts) > stages:
+        args.virtual_pipeline_model_parallel_size = len(counts) // stages
 
 
 def _fill(args: Namespace, name: str, value: Any) -> None:

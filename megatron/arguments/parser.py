@@ -76,7 +76,7 @@ def read_command_line(
             f"this tool trains nothing, and has no use for {', '.join(useless)}.\n"
             f"Remove {'it' if len(useless) == 1 else 'them'}; {_SEE_HELP}"
         )
-    args, unknown = parser.parse_known_args(argv)
+    args, unknown = parser.parse_known_args(_with_lists_attached(argv))
     if unknown and not ignore_unknown_args:
         raise UsageError(_explain_unknown(unknown[0], _usable_names(parser)))
 
@@ -90,6 +90,17 @@ def read_command_line(
     for flag in displaced:
         vars(args).setdefault(flag.dest, flag.default)
     return args, given
+
+
+def _with_lists_attached(argv: Sequence[str]) -> list[str]:
+    """argparse would take a value such as `-1,4` for a flag."""
+    words: list[str] = []
+    for word in argv:
+        if words and words[-1] == "--pipeline-layers" and word.startswith("-1,"):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
 
 
 def _let_script_add_flags(parser: ArgumentParser, provider: ExtraArgsProvider | None) -> set[str]:

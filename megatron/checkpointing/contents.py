@@ -7,9 +7,9 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from megatron import mpu
-from megatron.distributed import tied_weight
+from megatron.distributed import tied_weight, wait_for_weights
 from megatron.distributed.collectives import from_all_ranks
-from megatron.mpu.placements import placements
+from megatron.mpu.placements import held, placements
 from megatron.optimizer import MegatronOptimizer
 from megatron.placement import Placement
 from megatron.utils import ALL_WRAPPERS, unwrap_model
@@ -24,6 +24,7 @@ def model_pieces(model: Sequence[nn.Module] | nn.Module) -> list[Piece]:
     `stage<number>.`, which ties the checkpoint to the number of stages.
     """
     chunks = unwrap_model([model] if isinstance(model, nn.Module) else list(model), ALL_WRAPPERS)
+    wait_for_weights(chunks)
     ranks, rank = (
         mpu.get_pipeline_model_parallel_world_size(),
         mpu.get_pipeline_model_parallel_rank(),
@@ -32,7 +33,7 @@ def model_pieces(model: Sequence[nn.Module] | nn.Module) -> list[Piece]:
     for number, chunk in enumerate(chunks):
         tensors = dict(chunk.named_parameters()) | dict(chunk.named_buffers())
         stage = number * ranks + rank
-        staged += [(stage, place, tensors[name]) for name, place in placements(chunk).items()]
+        staged += [(stage, place, held(tensors[name])) for name, place in placements(chunk).items()]
     if ranks == 1:
         return [(place, tensor) for _, place, tensor in staged]
 
@@ -59,7 +60,7 @@ def of_kind(kind: str, placement: Placement) -> Placement:
 def optimizer_state(
     weights: Sequence[Piece], optimizer: MegatronOptimizer
 ) -> Iterator[tuple[str, Placement, Tensor]]:
-    """Master weights and moments, each with its kind and the placement of its parameter."""
+    """Master weights and moments, each with its kind and its placement."""
     places = {id(tensor): placement for placement, tensor in weights}
-    for parameter, kind, tensor in optimizer.state_tensors():
-        yield kind, places[id(parameter)], tensor
+    for share, kind, tensor in optimizer.state_tensors():
+        yield kind, share.narrowed(places[id(share.parameter)]), tensor

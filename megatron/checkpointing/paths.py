@@ -5,12 +5,12 @@ from pathlib import Path
 from megatron import mpu, storage
 
 
-def shard_file() -> str:
+def shard_file(shard: int = 0) -> str:
     """The file of this rank's part of the model, within an iteration's folder."""
     folder = f"mp_rank_{mpu.get_tensor_model_parallel_rank():02d}"
     if mpu.get_pipeline_model_parallel_world_size() > 1:
         folder += f"_{mpu.get_pipeline_model_parallel_rank():03d}"
-    return f"{folder}/shard_00000.safetensors"
+    return f"{folder}/shard_{shard:05d}.safetensors"
 
 
 def get_checkpoint_name(checkpoints_path: str | Path, iteration: int, release: bool = False) -> str:

@@ -19,6 +19,8 @@ from megatron.checkpointing.writing import BackgroundWriter, Save, write, writer
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_own_args, get_tokenizer_files, get_tokenizer_size
+from megatron.mpu.groups import get_shard_size
+from megatron.mpu.placements import is_first_among_replicas
 from megatron.mpu.random import get_dropout_seed
 from megatron.optimizer import MegatronOptimizer
 
@@ -66,7 +68,7 @@ def save_checkpoint(
     save = Save(
         root=Path(args.save),
         iteration=iteration,
-        file=shard_file() if mpu.get_data_parallel_rank() == 0 else None,
+        file=shard_file(mpu.get_data_parallel_rank()) if _writes() else None,
         pieces=pieces,
         metadata=_metadata(iteration, optimizer, lr_scheduler),
         files=get_tokenizer_files(),
@@ -83,20 +85,24 @@ def save_checkpoint(
 
 
 def _pieces(model: Sequence[nn.Module], optimizer: MegatronOptimizer | None) -> list[Piece]:
-    """What this rank writes. All replicas are equal, so only the first has anything."""
+    """What this rank writes: the boxes that no earlier data-parallel rank holds."""
     optimizer = None if get_args().no_save_optim else optimizer
     if not isinstance(optimizer, MegatronOptimizer | None):
         raise UsageError(
             f"a checkpoint cannot hold the state of {type(optimizer).__name__}.\n"
             "Build the optimizer with get_megatron_optimizer(), or add --no-save-optim."
         )
-    if mpu.get_data_parallel_rank() > 0:
+    if not _writes():
         return []
     weights = model_pieces(model)
     pieces = [(of_kind("model", placement), tensor) for placement, tensor in weights]
     for kind, placement, tensor in optimizer_state(weights, optimizer) if optimizer else ():
         pieces.append((of_kind(kind, placement), tensor))
-    return pieces
+    return [piece for piece in pieces if is_first_among_replicas(piece[0])]
+
+
+def _writes() -> bool:
+    return mpu.get_data_parallel_rank() < get_shard_size()
 
 
 def _metadata(

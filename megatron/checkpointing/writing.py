@@ -17,6 +17,7 @@ from megatron import device, faults, storage
 from megatron.checkpointing.contents import Piece
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
+from megatron.placement import Placement
 from megatron.storage.folders import iteration_of, set_mark, unmarked_saves
 
 
@@ -101,15 +102,15 @@ class BackgroundWriter:
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
-        self._buffers: dict[str, Tensor] = {}
+        self._buffers: dict[Placement, Tensor] = {}
 
     def reserve(self, pieces: Sequence[Piece]) -> None:
         """Make room for copies. Fresh pages are slow to touch, so do it before training starts."""
         for placement, tensor in pieces:
-            held = self._buffers.get(placement.name)
+            held = self._buffers.get(placement)
             fits = held is not None and (held.shape, held.dtype) == (tensor.shape, tensor.dtype)
             if not fits and not placement.is_copy:
-                self._buffers[placement.name] = torch.zeros(
+                self._buffers[placement] = torch.zeros(
                     tensor.shape,
                     dtype=tensor.dtype,
                     device="cpu",
@@ -120,7 +121,7 @@ class BackgroundWriter:
         self.wait()
         self.reserve(save.pieces)
         copies = [
-            (place, tensor if place.is_copy else self._buffers[place.name].copy_(tensor.detach()))
+            (place, tensor if place.is_copy else self._buffers[place].copy_(tensor.detach()))
             for place, tensor in save.pieces
         ]
         # Not a daemon, so a script that ends without waiting still gets its checkpoint.

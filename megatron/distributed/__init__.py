@@ -1,6 +1,6 @@
 """Gradient buffers, and what keeps the copies of a weight equal across ranks."""
 
-from megatron.distributed.gradient_buffer import GradientBuffer, main_gradient
+from megatron.distributed.gradient_buffer import GradientBuffer, main_gradient, wait_for_weights
 from megatron.distributed.replicas import (
     broadcast_from_first_replica,
     sum_tied_gradients,
@@ -15,4 +15,5 @@ __all__ = [
     "sum_tied_gradients",
     "tie_across_stages",
     "tied_weight",
+    "wait_for_weights",
 ]

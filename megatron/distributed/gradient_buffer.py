@@ -1,19 +1,14 @@
 """One contiguous fp32 buffer for the gradients of many parameters."""
 
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Container, Hashable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from megatron import device, mpu
-
-# Each gradient starts on a 256-byte boundary, as a tensor of its own would.
-_ALIGNMENT = 64
-# gloo stages what it reduces, so reducing in pieces bounds the extra memory.
-_BUCKET_ELEMENTS = 2**25
+from megatron import device
+from megatron.distributed.buckets import Bucket, cut_into_runs
+from megatron.mpu.placements import held
 
 
 class GradientBuffer:
@@ -21,37 +16,70 @@ class GradientBuffer:
 
     For an fp32 parameter `.grad` is that same view. A 16-bit one has no `.grad` after a backward
     pass: what autograd computes is moved into the buffer at once.
+
+    With several `shards`, each parameter also gets the range of its elements that this rank updates
+    as `owned_range`. `patient` has the ids of those whose new values may be waited for later.
     """
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.parameters: list[Any] = [p for p in parameters if p.requires_grad]
-        sizes = [-(-p.numel() // _ALIGNMENT) * _ALIGNMENT for p in self.parameters]
+    def __init__(
+        self, parameters: Iterable[Tensor], shards: int = 1, patient: Container[int] = ()
+    ) -> None:
+        self.parameters: list[Any] = [held(p) for p in parameters if p.requires_grad]
+        self.overlaps = False
+        """Whether communication may go on beside computation."""
+        self._patient = patient
+        self.buckets = [Bucket(run, shards) for run in cut_into_runs(self.parameters, self._kind)]
         where = self.parameters[0].device if self.parameters else device.current()
+        sizes = [bucket.size for bucket in self.buckets]
         self.data = torch.zeros(sum(sizes), dtype=torch.float32, device=where)
-        for parameter, start in zip(self.parameters, accumulate(sizes, initial=0), strict=False):
+        for parameter in self.parameters:
             if not hasattr(parameter, "main_grad"):
                 parameter.register_post_accumulate_grad_hook(_absorb)
-            parameter.main_grad = self.data[start : start + parameter.numel()].view(parameter.shape)
+        for bucket, gradients in zip(self.buckets, self.data.split(sizes), strict=True):
+            bucket.keep_gradients_in(gradients)
+            for parameter, owned in bucket.owned_ranges() if shards > 1 else ():
+                parameter.owned_range, parameter.gradient_buffer = owned, self
         self.zero()
+
+    def _kind(self, parameter: Tensor) -> Hashable:
+        # The two ends of a tied weight must be cut alike, so each has a bucket to itself.
+        alone = hasattr(parameter, "is_tied") or hasattr(parameter, "real_rows")
+        is_shard = hasattr(parameter, "shard_of")
+        return parameter.dtype, alone and id(parameter), is_shard, id(parameter) in self._patient
 
     def zero(self) -> None:
         self.data.zero_()
         for parameter in self.parameters:
             parameter.grad = parameter.main_grad if parameter.dtype == torch.float32 else None
 
-    def average_over_replicas(self) -> None:
-        """A parameter that got no gradient on this rank contributes zeros."""
-        replicas = mpu.get_data_parallel_world_size()
-        if replicas > 1 and self.parameters:
-            for parameter in self.parameters:
-                _absorb(parameter)
-            for bucket in self.data.split(_BUCKET_ELEMENTS):
-                dist.all_reduce(bucket, group=mpu.get_data_parallel_group())
-            self.data.div_(replicas)
+    def gather_weights(self) -> None:
+        """Hand the ranges that this rank has updated to the others, the urgent ones first."""
+        later = [b for b in self.buckets if self.overlaps and id(b.parameters[0]) in self._patient]
+        urgent = [bucket for bucket in self.buckets if bucket not in later]
+        for bucket in urgent + later:
+            bucket.start_gathering()
+        for bucket in urgent:
+            bucket.finish_gathering()
+
+    def wait_for_weights(self) -> None:
+        for bucket in self.buckets:
+            bucket.finish_gathering()
+
+
+def sharded_buffers(parameters: Iterable[Any]) -> list[GradientBuffer]:
+    """The buffers of those parameters that the distributed optimizer updates in parts."""
+    return list({p.gradient_buffer: None for p in parameters if hasattr(p, "gradient_buffer")})
+
+
+def wait_for_weights(modules: Iterable[torch.nn.Module]) -> None:
+    """Until the last update has reached every weight. Calling a module waits for its own."""
+    for buffer in sharded_buffers(p for module in modules for p in module.parameters()):
+        buffer.wait_for_weights()
 
 
 def main_gradient(parameter: Any) -> Tensor:
     """The parameter's gradient in its buffer, brought up to date if a user has replaced `.grad`."""
+    parameter = held(parameter)
     _absorb(parameter)
     return parameter.main_grad
 

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from megatron import device, mpu
 from megatron.distributed.gradient_buffer import main_gradient
+from megatron.distributed.reducer import Reducer, scale_
 from megatron.errors import UsageError
+from megatron.mpu.placements import held
 
 
 class Logged(dict[str, Any]):
@@ -84,12 +86,16 @@ def normalize_gradients(chunks: Sequence[nn.Module], microbatches: Sequence[Logg
     weight, count = totals.tolist()
     if weight == count:
         return
-    for parameter in nn.ModuleList(chunks).parameters():
-        gradient = main_gradient(parameter) if hasattr(parameter, "main_grad") else parameter.grad
-        if gradient is not None and weight:
-            gradient.mul_(count / weight)
-        elif gradient is not None:
-            gradient.zero_()
+    factor = count / weight if weight else 0.0
+    for chunk in chunks:
+        if isinstance(reducer := getattr(chunk, "reducer", None), Reducer):
+            reducer.scale(factor)
+            continue
+        for parameter in map(held, chunk.parameters()):
+            if hasattr(parameter, "main_grad"):
+                scale_(main_gradient(parameter), factor)
+            elif parameter.grad is not None:
+                scale_(parameter.grad, factor)
 
 
 def _vector(values: Sequence[Any]) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron import mpu
 from megatron.distributed.gradient_buffer import main_gradient
+from megatron.mpu.placements import held
 
 
 def broadcast_from_first_replica(module: nn.Module) -> None:
@@ -24,13 +25,14 @@ def tied_weight(chunks: Sequence[Any]) -> Tensor | None:
     chunk = chunks[0] if first else chunks[-1]
     if first == last or not getattr(chunk, "share_word_embeddings", False):
         return None
-    return chunk.word_embeddings_weight()
+    return held(chunk.word_embeddings_weight())
 
 
 def tie_across_stages(chunks: Sequence[nn.Module]) -> None:
     """Make the last stage's weight a copy of the first's, whatever the provider did to either."""
     if (weight := tied_weight(chunks)) is not None:
         _broadcast(weight, mpu.get_embedding_group())
+        weight.is_tied = True  # type: ignore[attr-defined]
         if mpu.is_pipeline_last_stage(ignore_virtual=True):
             weight.shared = True  # type: ignore[attr-defined]
 
@@ -39,10 +41,13 @@ def sum_tied_gradients(chunks: Sequence[nn.Module]) -> None:
     """Give both ends the same sum, so that their updates keep them equal."""
     weight = tied_weight(chunks)
     if weight is not None and weight.requires_grad:
-        dist.all_reduce(main_gradient(weight), group=mpu.get_embedding_group())
+        owned = main_gradient(weight).view(-1)[getattr(weight, "owned_range", slice(None))]
+        dist.all_reduce(owned, group=mpu.get_embedding_group())
 
 
 def _broadcast(tensor: Tensor, group: dist.ProcessGroup) -> None:
+    if tensor.is_meta:  # every rank is going to draw the same values
+        return
     dense = tensor.detach().contiguous()
     dist.broadcast(dense, group=group, group_src=0)
     tensor.detach().copy_(dense)

@@ -1,6 +1,7 @@
 """Everything that defines a transformer, and how it trades time for memory."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -55,8 +56,9 @@ class TransformerConfig:
     recompute_attention: bool = False
     """Whether the backward pass computes attention's scores again."""
     sequence_parallel: bool = False
-    pipeline_layers: tuple[int, ...] | None = None
-    """The number of layers on each stage. None shares them out evenly."""
+    pipeline_layers: Sequence[int] | str | None = None
+    seq_length: int | None = None
+    """The usual length, for weighing attention's work against the rest. It sets no limit."""
 
     @classmethod
     def from_args(cls, args: Namespace | None = None) -> "TransformerConfig":
@@ -79,7 +81,6 @@ class TransformerConfig:
             "head_activation": head_activation_name(args),
             "checkpoint_num_layers": args.checkpoint_num_layers if whole_layers else None,
             "recompute_attention": args.recompute_granularity == "selective",
-            "pipeline_layers": None,
         }
         as_given = (field.name for field in fields(cls) if field.name not in derived)
         return cls(**{name: getattr(args, name) for name in as_given}, **derived)

@@ -107,7 +107,8 @@ class TransformerLanguageModel(NestedStateModule):
         self.input_tensor: Tensor | None = None
         if pre_process:
             self.embedding = Embedding(config, make.init_method, num_tokentypes)
-        self.encoder = ParallelTransformer(config, make, post_process)
+        causal = mask_type is AttnMaskType.causal
+        self.encoder = ParallelTransformer(config, make, post_process, causal)
         self.pooler = Pooler(config, make.init_method) if add_pooler and post_process else None
         initialize_weights(self, config.seed, prefix=f"{self.path}.")
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from megatron import device, kernels, mpu
 from megatron.model.config import TransformerConfig
+from megatron.mpu.deferred import device_for_named_weights
 from megatron.mpu.initialization import InitMethod
 from megatron.mpu.random import draw_seed
 
@@ -104,7 +105,7 @@ class LookupTable(nn.Module):
         super().__init__()
         self.init_method = init_method
         self.weight = nn.Parameter(
-            torch.zeros(rows, width, dtype=dtype, device=device.for_parameters())
+            torch.zeros(rows, width, dtype=dtype, device=device_for_named_weights())
         )
 
     def forward(self, ids: Tensor) -> Tensor:

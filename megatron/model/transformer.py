@@ -18,6 +18,7 @@ from megatron.model.cache import KeyValue, Past, extended
 from megatron.model.config import TransformerConfig
 from megatron.model.layers import NORMS, Dropout, stream_dropout, stream_norm
 from megatron.model.rotary import Rotation
+from megatron.model.stages import layer_counts
 from megatron.model.stream import Stream
 from megatron.mpu import groups
 from megatron.mpu.initialization import InitMethod
@@ -138,6 +139,9 @@ class ParallelMLP(nn.Module):
 class _Layer(nn.Module):
     """`number` counts the layers of the whole model, from 0."""
 
+    is_self_contained = True
+    """Its weights are read only while it is being called."""
+
     def __init__(self, config: TransformerConfig, make: Projections, number: int) -> None:
         super().__init__()
         if not config.post_norm:
@@ -192,10 +196,13 @@ class StageLayers(nn.ModuleList):
 class ParallelTransformer(nn.Module):
     """The current stage's layers, and on the last stage the final norm. Works on a `Stream`."""
 
-    def __init__(self, config: TransformerConfig, make: Projections, post_process: bool) -> None:
+    def __init__(
+        self, config: TransformerConfig, make: Projections, post_process: bool, causal: bool
+    ) -> None:
         super().__init__()
         self.config = config
-        numbers = stage_layers(config.num_layers, groups.get_stage(), groups.get_num_stages())
+        self.layer_counts = layer_counts(config, causal)
+        numbers = stage_layers(self.layer_counts, groups.get_stage())
         layer = PostNormLayer if config.post_norm else ParallelTransformerLayer
         self.layers = StageLayers(layer(config, make, number) for number in numbers)
         self.layers.first = numbers.start

@@ -42,8 +42,17 @@ def initialize_model_parallel(
     for kind, member_lists in groups.items():
         _make_groups(kind, member_lists, timeout)
     _make_groups("pipeline control", groups["pipeline"], timeout, backend="gloo")
+    if layout.data > 1:
+        _make_groups("gradient", groups["data"], timeout)
     if virtual_pipeline_model_parallel_size_ is not None:
         _state.chunk, _state.chunks = 0, virtual_pipeline_model_parallel_size_
+
+
+def initialize_sharding(size: int, timeout: timedelta | None = None) -> None:
+    """Let each `size` neighbouring data-parallel ranks share one copy of the sharded state."""
+    layout = Layout(_size("tensor"), _size("pipeline"), _size("data"))
+    for kind, member_lists in layout.shard_groups(size).items():
+        _make_groups(kind, member_lists, timeout)
 
 
 def _make_groups(
@@ -128,6 +137,29 @@ def get_pipeline_control_group() -> ProcessGroup:
 
 def get_data_parallel_group() -> ProcessGroup:
     return _group("data")
+
+
+def get_gradient_group() -> ProcessGroup:
+    """The data-parallel ranks again, so that reductions need keep no order with a script's own."""
+    return _group("gradient")
+
+
+def get_shard_group() -> ProcessGroup:
+    """The data-parallel ranks that together hold one copy of the sharded state."""
+    return _group("shard")
+
+
+def get_shard_copies_group() -> ProcessGroup:
+    """The data-parallel ranks that hold the same shard."""
+    return _group("shard copies")
+
+
+def get_shard_size() -> int:
+    return _state.sizes.get("shard", 1)
+
+
+def get_shard_rank() -> int:
+    return _state.ranks.get("shard", 0)
 
 
 def get_model_parallel_group() -> ProcessGroup:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -31,19 +32,29 @@ class NormalInit:
 
 
 def initialize_weights(module: nn.Module, seed: int, prefix: str = "") -> None:
-    """Fill the weight of each layer that has an `init_method`, from (seed, global name)."""
+    """Fill the weight of each layer that has an `init_method`, from (seed, global name).
+
+    A weight on the meta device gets the means to do so later, as its `fill_later`.
+    """
     table = placements(module)
     for name, layer in module.named_modules():
         method = getattr(layer, "init_method", None)
-        if method is not None and not layer.weight.is_meta:
+        if method is not None:
             placement = table[f"{name}.weight" if name else "weight"]
-            weight_seed = derive_seed(seed, prefix + placement.name)
-            weight = layer.get_parameter("weight")
-            if isinstance(method, NormalInit):
-                _draw_tiles(weight, placement, method.sigma, weight_seed)
+            fill = partial(_fill, method, derive_seed(seed, prefix + placement.name))
+            weight: Any = layer.get_parameter("weight")
+            if weight.is_meta:
+                weight.fill_later = fill
             else:
-                with device.seeded(weight_seed, torch.default_generator):
-                    draw_whole(weight, method)
+                fill(weight)
+
+
+def _fill(method: InitMethod, seed: int, weight: Tensor) -> None:
+    if isinstance(method, NormalInit):
+        _draw_tiles(weight, placement_of(weight), method.sigma, seed)
+    else:
+        with device.seeded(seed, torch.default_generator):
+            draw_whole(weight, method)
 
 
 @torch.no_grad()

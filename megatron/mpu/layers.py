@@ -12,6 +12,7 @@ from megatron import device, kernels
 from megatron.errors import UsageError
 from megatron.fallback import global_args
 from megatron.mpu import mappings
+from megatron.mpu.deferred import device_for_named_weights
 from megatron.mpu.exchanges import input_exchange
 from megatron.mpu.groups import (
     get_tensor_model_parallel_rank,
@@ -23,13 +24,18 @@ from megatron.mpu.utils import divide
 
 
 def _zeros(
-    shape: list[int], dtype: torch.dtype | None, split_axis: int | None = None, stride: int = 1
+    shape: list[int],
+    dtype: torch.dtype | None,
+    split_axis: int | None = None,
+    stride: int = 1,
+    drawn_by_name: bool = False,
 ) -> nn.Parameter:
     """This rank's part of a parameter whose whole has `shape`."""
     if split_axis is not None:
         shape[split_axis] = divide(shape[split_axis], get_tensor_model_parallel_world_size())
     dtype = dtype or getattr(global_args(), "params_dtype", None)
-    parameter = nn.Parameter(torch.zeros(shape, dtype=dtype, device=device.for_parameters()))
+    where = device_for_named_weights() if drawn_by_name else device.for_parameters()
+    parameter = nn.Parameter(torch.zeros(shape, dtype=dtype, device=where))
     if split_axis is not None:
         set_tensor_model_parallel_attributes(parameter, True, split_axis, stride)
     return parameter
@@ -55,7 +61,12 @@ class VocabParallelEmbedding(nn.Module):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.vocab_size = num_embeddings if vocab_size is None else vocab_size
         self.init_method = init_method
-        self.weight = _zeros([num_embeddings, embedding_dim], params_dtype, split_axis=0)
+        self.weight = _zeros(
+            [num_embeddings, embedding_dim],
+            params_dtype,
+            0,
+            drawn_by_name=not perform_initialization,
+        )
         self.weight.real_rows = self.vocab_size  # type: ignore[attr-defined]
         self.num_embeddings_per_partition = len(self.weight)
         self.vocab_start_index = get_tensor_model_parallel_rank() * len(self.weight)
@@ -111,7 +122,9 @@ class ColumnParallelLinear(nn.Module):
         self.input_size, self.output_size = input_size, output_size
         self.gather_output, self.skip_bias_add = gather_output, skip_bias_add
         self.init_method = init_method
-        self.weight = _zeros([output_size, input_size], params_dtype, 0, stride)
+        self.weight = _zeros(
+            [output_size, input_size], params_dtype, 0, stride, not perform_initialization
+        )
         self.bias = _zeros([output_size], params_dtype, 0, stride) if bias else None
         self.output_size_per_partition = len(self.weight)
         whole = draw_whole(self.weight, init_method) if perform_initialization else None
@@ -151,7 +164,9 @@ class RowParallelLinear(nn.Module):
         self.input_size, self.output_size = input_size, output_size
         self.input_is_parallel, self.skip_bias_add = input_is_parallel, skip_bias_add
         self.init_method = init_method
-        self.weight = _zeros([output_size, input_size], params_dtype, 1, stride)
+        self.weight = _zeros(
+            [output_size, input_size], params_dtype, 1, stride, not perform_initialization
+        )
         self.bias = _zeros([output_size], params_dtype) if bias else None
         self.input_size_per_partition = self.weight.shape[1]
         whole = draw_whole(self.weight, init_method) if perform_initialization else None

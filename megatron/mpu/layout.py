@@ -39,3 +39,11 @@ class Layout:
             "model": grid.transpose(1, 0, 2).reshape(self.data, -1).tolist(),
             "embedding": [sorted({ranks[0], ranks[-1]}) for ranks in pipelines],
         }
+
+    def shard_groups(self, size: int) -> dict[str, list[list[int]]]:
+        """The data groups cut into runs of `size`, and the ranks at the same place in their runs."""
+        runs = np.array(self.groups()["data"]).reshape(-1, self.data // size, size)
+        return {
+            "shard": runs.reshape(-1, size).tolist(),
+            "shard copies": runs.transpose(0, 2, 1).reshape(-1, self.data // size).tolist(),
+        }

@@ -5,11 +5,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron.mpu.groups import (
+    get_data_parallel_rank,
+    get_shard_size,
     get_tensor_model_parallel_rank,
     get_tensor_model_parallel_world_size,
 )
 from megatron.mpu.utils import divide
-from megatron.placement import Box, Placement
+from megatron.placement import Box, Placement, Shape
 
 _DEFAULTS = {"tensor_model_parallel": False, "partition_dim": -1, "partition_stride": 1}
 
@@ -35,36 +37,56 @@ def copy_tensor_model_parallel_attributes(
             setattr(destination_tensor, name, getattr(source_tensor, name))
 
 
-def placement_of(tensor: Tensor, name: str = "") -> Placement:
-    """The place of one tensor, from its attributes.
+def held(tensor: Tensor) -> Any:
+    """What this rank holds of a parameter: all of it, or under FSDP its rows, as a plain one."""
+    return getattr(tensor, "held_rows", tensor)
 
-    Besides the three above, `shared` marks the last stage's copy of a tied weight, and `real_rows`
-    the row at which an embedding's padding starts.
+
+def placement_of(tensor: Tensor, name: str = "") -> Placement:
+    """The place of `held(tensor)`, from its attributes.
+
+    Besides the three above, `shared` marks the last stage's copy of a tied weight, `real_rows` the
+    row at which an embedding's padding starts, and `shard_of` has the shape that FSDP cut rows
+    from, and the first of those.
     """
+    tensor = held(tensor)
+    if not hasattr(tensor, "shard_of"):
+        return _placement(tensor, tuple(tensor.shape), name)
+    shape, first_row = tensor.shard_of
+    corner = (first_row, *(0 for _ in shape[1:]))
+    return _placement(tensor, shape, name).shard(corner, tuple(tensor.shape))
+
+
+def _placement(tensor: Tensor, local: Shape, name: str) -> Placement:
     size, rank = get_tensor_model_parallel_world_size(), get_tensor_model_parallel_rank()
     is_tied_copy = getattr(tensor, "shared", False)
     if not getattr(tensor, "tensor_model_parallel", False):
-        return Placement.whole(name, tensor.shape, is_copy=is_tied_copy or rank > 0)
+        return Placement.whole(name, local, is_copy=is_tied_copy or rank > 0)
 
-    axis = getattr(tensor, "partition_dim", -1) % tensor.dim()
+    axis = getattr(tensor, "partition_dim", -1) % len(local)
     stride = getattr(tensor, "partition_stride", 1)
-    width = divide(tensor.shape[axis], stride)
+    width = divide(local[axis], stride)
 
-    def along_axis(value: int, others: Any) -> tuple[int, ...]:
+    def along_axis(value: int, others: Shape) -> Shape:
         return (*others[:axis], value, *others[axis + 1 :])
 
-    origin = (0,) * tensor.dim()
+    origin = (0,) * len(local)
     boxes = tuple(
         Box(
             offset=along_axis((part * size + rank) * width, origin),
-            shape=along_axis(width, tensor.shape),
+            shape=along_axis(width, local),
             local_offset=along_axis(part * width, origin),
         )
         for part in range(stride)
     )
-    shape = along_axis(tensor.shape[axis] * size, tensor.shape)
+    shape = along_axis(local[axis] * size, local)
     placement = Placement(name, shape, boxes, is_copy=is_tied_copy)
     return placement.cropped((getattr(tensor, "real_rows", shape[0]), *shape[1:]))
+
+
+def is_first_among_replicas(placement: Placement) -> bool:
+    """Whether no earlier data-parallel rank holds the same boxes."""
+    return get_data_parallel_rank() < (get_shard_size() if placement.is_shard else 1)
 
 
 def placements(module: nn.Module) -> dict[str, Placement]:

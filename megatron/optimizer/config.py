@@ -3,6 +3,7 @@
 from argparse import Namespace
 from dataclasses import dataclass, fields
 
+from megatron import device
 from megatron.fallback import global_args
 
 
@@ -17,6 +18,10 @@ class OptimizerConfig:
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
     sgd_momentum: float = 0.9
+    lamb_bias_correction: bool = True
+    lamb_adapt_all: bool = False
+    lamb_max_weight_norm: float | None = None
+    optimizer_cpu_offload: bool = False
     clip_grad: float = 1.0
     log_num_zeros_in_grad: bool = False
     fp16: bool = False
@@ -31,4 +36,6 @@ class OptimizerConfig:
         """The configuration that the flags describe; by default, those of this run."""
         args = args or global_args()
         assert args is not None, "call initialize_megatron() first, or pass an OptimizerConfig"
-        return cls(**{field.name: getattr(args, field.name) for field in fields(cls)})
+        values = {field.name: getattr(args, field.name) for field in fields(cls)}
+        values["optimizer_cpu_offload"] &= device.is_accelerator()
+        return cls(**values)

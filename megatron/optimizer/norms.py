@@ -1,12 +1,15 @@
 """Sums over the whole logical model, with each element counted once however it is spread."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megatron import device, kernels, mpu
+from megatron.mpu import groups
+from megatron.mpu.placements import is_first_among_replicas
+from megatron.optimizer.shares import Share
 from megatron.placement import Placement
 
 Placed = Iterable[tuple[Placement, Tensor]]
@@ -15,8 +18,9 @@ Placed = Iterable[tuple[Placement, Tensor]]
 def global_norm(tensors: Placed, across_replicas: bool = True) -> float:
     """The L2 norm. It is not finite on any rank if some rank's tensors are not, copies included.
 
-    Without `across_replicas`, only the ranks of this replica take part.
+    Without `across_replicas`, only this replica's ranks take part, unless replicas share out state.
     """
+    across_replicas |= groups.get_shard_size() > 1
     views, counted = _views(tensors, across_replicas)
     squares = kernels.squared_norms(views) if views else torch.zeros(0)
     # A copy is multiplied by zero rather than left out, because 0 * inf is NaN.
@@ -24,17 +28,17 @@ def global_norm(tensors: Placed, across_replicas: bool = True) -> float:
 
 
 def count_zeros(tensors: Placed) -> int:
-    views, counted = _views(tensors, across_replicas=False)
+    views, counted = _views(tensors, across_replicas=True)
     counts = [v.numel() - v.count_nonzero() for v, own in zip(views, counted, strict=True) if own]
     terms = torch.stack(counts) if counts else torch.zeros(0)
-    return round(_sum_over_ranks(terms, across_replicas=False))
+    return round(_sum_over_ranks(terms, across_replicas=True))
 
 
 def _views(tensors: Placed, across_replicas: bool) -> tuple[list[Tensor], list[bool]]:
     """This rank's boxes, and whether it is the rank that counts each."""
-    replica_counts = not across_replicas or mpu.get_data_parallel_rank() == 0
     views, counted = [], []
     for placement, tensor in tensors:
+        replica_counts = not across_replicas or is_first_among_replicas(placement)
         for _, view in placement.views(tensor.detach()):
             views.append(view)
             counted.append(replica_counts and not placement.is_copy)
@@ -46,3 +50,42 @@ def _sum_over_ranks(terms: Tensor, across_replicas: bool) -> float:
     if dist.is_initialized():
         dist.all_reduce(total, group=None if across_replicas else mpu.get_model_parallel_group())
     return total.item()
+
+
+class ParameterNorms:
+    """The norms of whole logical parameters, from the shares of them that ranks hold."""
+
+    def __init__(self, parameters: Sequence[Tensor], shares: Sequence[Share]) -> None:
+        number = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._shares = shares
+        self._numbers = [number[id(share.parameter)] for share in shares]
+        self._is_split = [getattr(p, "tensor_model_parallel", False) for p in parameters]
+        self._is_sharded = [hasattr(p, "owned_range") or hasattr(p, "shard_of") for p in parameters]
+
+    def __call__(self, *tensor_lists: Sequence[Tensor]) -> Tensor:
+        """`[lists, shares]`, on the host, for lists that have a tensor laid out as each share is.
+
+        All ranks of a stage call this together.
+        """
+        count = len(self._is_split)
+        slots, views = [], []
+        for row, tensors in enumerate(tensor_lists):
+            for share, number, tensor in zip(self._shares, self._numbers, tensors, strict=True):
+                for _, view in share.placement.views(tensor.detach()):
+                    slots.append(row * count + number)
+                    views.append(view)
+        squares = torch.zeros(len(tensor_lists), count, dtype=torch.float64)
+        if views:
+            squares.view(-1).index_add_(0, torch.tensor(slots), kernels.squared_norms(views).cpu())
+        if any(self._is_sharded):
+            squares = _summed_where(self._is_sharded, squares, groups.get_shard_group())
+        if count and mpu.get_tensor_model_parallel_world_size() > 1:
+            squares = _summed_where(self._is_split, squares, mpu.get_tensor_model_parallel_group())
+        return squares.sqrt()[:, self._numbers]
+
+
+def _summed_where(columns: list[bool], table: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Summed in the ranks' order, so that both ends of a tied weight get the same bits."""
+    tables = table.new_empty((group.size(), *table.shape), device=device.current())
+    dist.all_gather(list(tables), table.to(tables.device), group=group)
+    return torch.where(torch.tensor(columns), tables.cpu().cumsum(0)[-1], table)

@@ -2,28 +2,21 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron import device
 from megatron.distributed import GradientBuffer, main_gradient
-from megatron.mpu.placements import copy_tensor_model_parallel_attributes, placement_of
+from megatron.distributed.gradient_buffer import sharded_buffers
+from megatron.mpu.placements import held
 from megatron.optimizer.config import OptimizerConfig
 from megatron.optimizer.grad_scaler import ConstantGradScaler, DynamicGradScaler, GradScaler
-from megatron.optimizer.norms import count_zeros, global_norm
+from megatron.optimizer.norms import ParameterNorms, count_zeros, global_norm
 from megatron.optimizer.rules import RULES
-from megatron.placement import Placement
-
-
-@dataclass(frozen=True)
-class _Weight:
-    parameter: nn.Parameter
-    master: Tensor
-    """What the rule updates: the parameter itself, if that is fp32."""
-    placement: Placement
+from megatron.optimizer.shares import Share, shares_of
 
 
 class MegatronOptimizer:
@@ -43,18 +36,23 @@ class MegatronOptimizer:
         self.unexpected_skips = 0
         """Steps skipped in a row, leaving out overflows that a lower loss scale may cure."""
 
-        grouped = [[_with_master(p) for p in group["params"]] for group in groups]
-        self._weights = [weight for weights in grouped for weight in weights]
-        GradientBuffer(w.parameter for w in self._weights if not hasattr(w.parameter, "main_grad"))
-        masters = [[weight.master for weight in weights] for weights in grouped]
+        members = [[held(parameter) for parameter in group["params"]] for group in groups]
+        self._parameters = list(chain.from_iterable(members))
+        GradientBuffer(p for p in self._parameters if not hasattr(p, "main_grad"))
+        self._sharded_buffers = sharded_buffers(self._parameters)
+        on_host = config.optimizer_cpu_offload
+        grouped = [[s for p in group for s in shares_of(p, on_host)] for group in members]
+        self.shares = list(chain.from_iterable(grouped))
+        masters = [[share.master for share in shares] for shares in grouped]
         self.optimizer = self.rule.build(
             [{**group, "params": params} for group, params in zip(groups, masters, strict=True)],
             config,
+            ParameterNorms(self._parameters, self.shares),
         )
         # Made now rather than in the first step, so that a checkpoint has tensors to fill.
-        for weight in self._weights:
-            state = {name: torch.zeros_like(weight.master) for name in self.rule.moments}
-            self.optimizer.state[weight.master] = state
+        for share in self.shares:
+            state = {name: torch.zeros_like(share.master) for name in self.rule.moments}
+            self.optimizer.state[share.master] = state
         self.set_steps(0)
 
     @property
@@ -67,8 +65,8 @@ class MegatronOptimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Gradients live in buffers, so they are zeroed and never set to None."""
-        for weight in self._weights:
-            weight.master.grad = main_gradient(weight.parameter).zero_()
+        for parameter in self._parameters:
+            main_gradient(parameter).zero_()
 
     def get_loss_scale(self) -> Tensor:
         if self.grad_scaler is None:
@@ -85,7 +83,7 @@ class MegatronOptimizer:
         Returns whether it updated, the norm before clipping (None if clipping is off), and the
         number of zeros in the gradient (None unless they are logged).
         """
-        gradients = [(w.placement, main_gradient(w.parameter)) for w in self._weights]
+        gradients = [(share.placement, share.gradient) for share in self.shares]
         scale = 1.0 if self.grad_scaler is None else self.grad_scaler.value
         norm = self.last_grad_norm = global_norm(gradients) / scale
         if not self._accept(math.isfinite(norm)):
@@ -93,9 +91,10 @@ class MegatronOptimizer:
 
         clips = self.config.clip_grad > 0
         factor = (min(1.0, self.config.clip_grad / (norm + 1e-6)) if clips else 1.0) / scale
-        for weight, (_, gradient) in zip(self._weights, gradients, strict=True):
-            weight.master.grad = gradient if factor == 1.0 else gradient.mul_(factor)
+        for share, (_, gradient) in zip(self.shares, gradients, strict=True):
+            share.hand_gradient_to_master(gradient if factor == 1.0 else gradient.mul_(factor))
         zeros = count_zeros(gradients) if self.config.log_num_zeros_in_grad else None
+        self._wait_for_weights()
         self.optimizer.step()
         self.steps += 1
         self.copy_masters_to_model()
@@ -113,35 +112,40 @@ class MegatronOptimizer:
     @torch.no_grad()
     def reload_model_params(self) -> None:
         """Make the master weights follow the model's, after those were changed from outside."""
-        for weight in self._copied_weights():
-            weight.master.copy_(weight.parameter)
+        for share in self._with_own_masters():
+            share.master.copy_(share.values)
 
     @torch.no_grad()
     def copy_masters_to_model(self) -> None:
-        for weight in self._copied_weights():
-            weight.parameter.copy_(weight.master)
+        self._wait_for_weights()
+        for share in self._with_own_masters():
+            share.values.copy_(share.master)
+        for buffer in self._sharded_buffers:
+            buffer.gather_weights()
 
     def set_steps(self, steps: int) -> None:
         """Set the number of updates so far, on which Adam's bias correction depends."""
         self.steps = steps
         if self.rule.counts_steps:
             for master, state in self.state.items():
-                state["step"] = torch.tensor(steps, dtype=torch.float32, device=master.device)
+                where = master.device if self.rule.counts_on_device else "cpu"
+                state["step"] = torch.tensor(steps, dtype=torch.float32, device=where)
 
-    def state_tensors(self) -> Iterator[tuple[nn.Parameter, str, Tensor]]:
-        """Each parameter's state as (parameter, kind, tensor), laid out as the parameter is."""
-        for weight in self._copied_weights():
-            yield weight.parameter, "master", weight.master
-        for weight in self._weights:
+    def state_tensors(self) -> Iterator[tuple[Share, str, Tensor]]:
+        """The state as (share, kind, tensor), each tensor laid out as its share is."""
+        for share in self.shares:
+            if share.parameter.dtype != torch.float32:
+                yield share, "master", share.master
+        for share in self.shares:
             for kind in self.rule.moments:
-                yield weight.parameter, kind, self.state[weight.master][kind]
+                yield share, kind, self.state[share.master][kind]
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, for this layout. Checkpoints use `state_tensors`, which suits any."""
         return {
             "optimizer": self.optimizer.state_dict(),
             "steps": self.steps,
-            "masters": [weight.master for weight in self._copied_weights()],
+            "masters": [share.master for share in self._with_own_masters()],
             "grad_scaler": self.grad_scaler and self.grad_scaler.state_dict(),
         }
 
@@ -149,21 +153,17 @@ class MegatronOptimizer:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict["optimizer"])
         self.set_steps(state_dict["steps"])
-        for weight, saved in zip(self._copied_weights(), state_dict["masters"], strict=True):
-            weight.master.copy_(saved)
+        for share, saved in zip(self._with_own_masters(), state_dict["masters"], strict=True):
+            share.master.copy_(saved)
         if self.grad_scaler is not None and state_dict["grad_scaler"]:
             self.grad_scaler.load_state_dict(state_dict["grad_scaler"])
 
-    def _copied_weights(self) -> list[_Weight]:
-        return [weight for weight in self._weights if weight.master is not weight.parameter]
+    def _with_own_masters(self) -> list[Share]:
+        return [share for share in self.shares if share.has_own_master]
 
-
-def _with_master(parameter: nn.Parameter) -> _Weight:
-    # The fused update walks a weight and its gradient in memory order, and gradients are dense.
-    parameter.data = parameter.data.contiguous()
-    master = parameter if parameter.dtype == torch.float32 else parameter.detach().float()
-    copy_tensor_model_parallel_attributes(master, parameter)
-    return _Weight(parameter, master, placement_of(parameter))
+    def _wait_for_weights(self) -> None:
+        for buffer in self._sharded_buffers:
+            buffer.wait_for_weights()
 
 
 def _grad_scaler(config: OptimizerConfig) -> GradScaler | None:

@@ -7,19 +7,23 @@ from typing import Any
 import torch
 
 from megatron.optimizer.config import OptimizerConfig
+from megatron.optimizer.lamb import Lamb
+from megatron.optimizer.norms import ParameterNorms
 
 Groups = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Rule:
-    build: Callable[[Groups, OptimizerConfig], torch.optim.Optimizer]
+    build: Callable[[Groups, OptimizerConfig, ParameterNorms], torch.optim.Optimizer]
     moments: tuple[str, ...]
     """Its state for each weight: tensors of the weight's shape, which start as zeros."""
     counts_steps: bool = False
+    counts_on_device: bool = False
+    """Whether it wants that count beside each weight, as fused kernels do."""
 
 
-def _adam(groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer:
+def _adam(groups: Groups, config: OptimizerConfig, _: ParameterNorms) -> torch.optim.Optimizer:
     return torch.optim.AdamW(
         groups,
         lr=config.lr or 0.0,
@@ -30,13 +34,14 @@ def _adam(groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer:
     )
 
 
-def _sgd(groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer:
+def _sgd(groups: Groups, config: OptimizerConfig, _: ParameterNorms) -> torch.optim.Optimizer:
     return torch.optim.SGD(
         groups, lr=config.lr or 0.0, momentum=config.sgd_momentum, weight_decay=config.weight_decay
     )
 
 
 RULES = {
-    "adam": Rule(_adam, ("exp_avg", "exp_avg_sq"), counts_steps=True),
+    "adam": Rule(_adam, ("exp_avg", "exp_avg_sq"), counts_steps=True, counts_on_device=True),
+    "lamb": Rule(Lamb, ("exp_avg", "exp_avg_sq"), counts_steps=True),
     "sgd": Rule(_sgd, ("momentum_buffer",)),
 }

@@ -15,7 +15,15 @@ class Backward:
     chunk: int = 0
 
 
-Compute = Forward | Backward
+@dataclass(frozen=True)
+class WeightGradient:
+    """In a schedule that has these, `Backward` makes only the gradient of the stage's input."""
+
+    microbatch: int
+    chunk: int = 0
+
+
+Compute = Forward | Backward | WeightGradient
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ Action = Compute | Exchange
 
 def transfer_from(rank: int, action: Compute, ranks: int, chunks: int) -> Transfer | None:
     """Where an action's result goes. None at the end of the pipeline that it travels towards."""
+    if isinstance(action, WeightGradient):
+        return None
     stage = action.chunk * ranks + rank + (1 if isinstance(action, Forward) else -1)
     if not 0 <= stage < ranks * chunks:
         return None

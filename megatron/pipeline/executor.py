@@ -1,5 +1,6 @@
 """Runs one rank's program. It is the same for every schedule, and knows nothing of the model."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -9,8 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron import mpu
-from megatron.pipeline.actions import Action, Backward, Compute, Exchange, Forward, transfer_from
+from megatron.pipeline.actions import (
+    Action,
+    Backward,
+    Compute,
+    Exchange,
+    Forward,
+    WeightGradient,
+    transfer_from,
+)
 from megatron.pipeline.transport import PendingExchange
+
+# Enough that a stage need not keep step with its neighbours, and too few to pile up tensors.
+_EXCHANGES_IN_FLIGHT = 3
 
 
 class Stages(Protocol):
@@ -23,6 +35,9 @@ class Stages(Protocol):
         self, action: Backward, input_tensor: Tensor | None, output: Any, grad: Tensor | None
     ) -> Tensor | None:
         """The gradient of `input_tensor`."""
+
+    def weight_gradient(self, action: WeightGradient) -> None:
+        """What `backward` has put off."""
 
 
 class Executor:
@@ -41,7 +56,7 @@ class Executor:
         self._inbox: dict[Compute, Callable[[], Tensor | None]] = {}
         self._outbox: dict[Compute, Tensor | None] = {}
         self._awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Any]] = {}
-        self._latest: PendingExchange | None = None
+        self._in_flight: deque[PendingExchange] = deque()
 
     def run(self, program: Sequence[Action]) -> None:
         for action in program:
@@ -50,9 +65,11 @@ class Executor:
                     self._forward(action)
                 case Backward():
                     self._backward(action)
+                case WeightGradient():
+                    self._stages.weight_gradient(action)
                 case Exchange():
                     self._exchange(action)
-        self._finish_latest()
+        self._finish_exchanges(leaving=0)
 
     def _forward(self, action: Forward) -> None:
         input_tensor = self._input(action, "forward-recv")
@@ -80,19 +97,19 @@ class Executor:
             self._outbox[action] = result
 
     def _exchange(self, exchange: Exchange) -> None:
-        self._finish_latest()  # so that a fast stage cannot pile up tensors for a slow one
+        self._finish_exchanges(leaving=_EXCHANGES_IN_FLIGHT - 1)
         peer = partial(dist.get_global_rank, mpu.get_pipeline_model_parallel_group())
         sends = [(peer(t.destination), self._outbox.pop(t.producer)) for t in exchange.sends]
         sources = [peer(t.source) for t in exchange.receives]
         with self._timer(_timer_name(exchange)):
-            self._latest = PendingExchange(sends, sources, self._scatter)
+            self._in_flight.append(PendingExchange(sends, sources, self._scatter))
         for index, transfer in enumerate(exchange.receives):
-            self._inbox[transfer.consumer] = partial(self._latest.take, index)
+            self._inbox[transfer.consumer] = partial(self._in_flight[-1].take, index)
 
-    def _finish_latest(self) -> None:
-        if self._latest is not None:
+    def _finish_exchanges(self, leaving: int) -> None:
+        while len(self._in_flight) > leaving:
             with self._timer("pipeline-wait"):
-                self._latest.wait()
+                self._in_flight.popleft().wait()
 
 
 def _timer_name(exchange: Exchange) -> str:

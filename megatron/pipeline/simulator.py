@@ -12,6 +12,7 @@ from megatron.pipeline.actions import (
     Exchange,
     Forward,
     Transfer,
+    WeightGradient,
     transfer_from,
 )
 
@@ -40,11 +41,16 @@ class Simulation:
 
     @property
     def peak_activations(self) -> list[int]:
-        """For each rank, the most forward passes that await their backward pass at one time."""
-        return [
-            max(accumulate(1 if isinstance(span.action, Forward) else -1 for span in spans))
-            for spans in self.spans
-        ]
+        """For each rank, the most forward passes that await their last gradient at one time."""
+        return [_peak([type(span.action) for span in spans]) for spans in self.spans]
+
+
+def _peak(kinds: list[type]) -> int:
+    changes: dict[type, int] = {
+        Forward: 1,
+        WeightGradient if WeightGradient in kinds else Backward: -1,
+    }
+    return max(accumulate(changes.get(kind, 0) for kind in kinds))
 
 
 def simulate(
@@ -53,15 +59,20 @@ def simulate(
     forward: float = 1,
     backward: float = 2,
     in_step: bool = False,
+    weight_share: float = 0.5,
 ) -> Simulation:
     """Run each rank's list, where a chunk's passes take the given times and transfers none.
 
     A list of computation alone waits only for its inputs. An exchange blocks until the peers have
     started theirs, and is matched by order as NCCL does it. That is stricter than any backend, so
     lists that finish here cannot deadlock. With `in_step`, time is cut into rounds of one forward
-    and one backward pass, and each pass waits for its part of a round.
+    and one backward pass, and each pass waits for its part of a round. In a schedule that splits
+    the backward pass, `weight_share` of its time goes to the weight gradients.
     """
-    run = _Run(programs, chunks, {Forward: forward, Backward: backward}, in_step)
+    is_split = any(isinstance(action, WeightGradient) for action in programs[0])
+    weight = backward * weight_share if is_split else 0
+    costs = {Forward: forward, Backward: backward - weight, WeightGradient: weight}
+    run = _Run(programs, chunks, costs, in_step)
     places = [0] * len(programs)
     progress = None
     while progress != (progress := (sum(places), run.postings)):
@@ -109,7 +120,7 @@ class _Run:
         if self.communicates and from_elsewhere and (rank, action) not in self.received:
             return False
         start = max([self.clocks[rank], *(self.ends[need] for need in needs)])
-        if self.in_step:
+        if self.in_step and not isinstance(action, WeightGradient):
             phase = 0 if isinstance(action, Forward) else self.costs[Forward]
             start += (phase - start) % sum(self.costs.values())
         self.clocks[rank] = self.ends[rank, action] = start + self.costs[type(action)]
@@ -118,6 +129,8 @@ class _Run:
 
     def _needs(self, rank: int, action: Compute) -> list[tuple[int, Compute]]:
         """An action's input comes from where its opposite's result goes."""
+        if isinstance(action, WeightGradient):
+            return [(rank, Backward(action.microbatch, action.chunk))]
         is_forward = isinstance(action, Forward)
         opposite = (Backward if is_forward else Forward)(action.microbatch, action.chunk)
         needs: list[tuple[int, Compute]] = [] if is_forward else [(rank, opposite)]

@@ -5,8 +5,12 @@ nothing about the model. Headers travel over gloo, where reading one does not wa
 """
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cache
 from math import prod
+from queue import SimpleQueue
+from threading import Thread
 
 import torch
 import torch.distributed as dist
@@ -79,17 +83,59 @@ class _Header:
         return mpu.gather_split_1d_tensor(payload).view(self.shape) if self.scattered else payload
 
 
+def _is_over_gloo() -> bool:
+    return dist.get_backend(mpu.get_pipeline_model_parallel_group()) == "gloo"
+
+
 def _wire_device() -> torch.device:
     """gloo sends host memory only, so ranks that use it on GPUs go through the host."""
-    over_gloo = dist.get_backend(mpu.get_pipeline_model_parallel_group()) == "gloo"
-    return torch.device("cpu") if over_gloo else device.current()
+    return torch.device("cpu") if _is_over_gloo() else device.current()
+
+
+_Arrival = tuple[_Header, Tensor | None]
+
+
+def _receive_header(peer: int) -> _Arrival:
+    """The next header from `peer`, and room for its tensor."""
+    encoded = _Header(None).encode()
+    dist.recv(encoded, peer, get_pipeline_control_group())
+    header = _Header.decode(encoded)
+    return header, header.empty_payload()
+
+
+@cache
+def _mailbox(peer: int) -> SimpleQueue[Future[_Arrival]]:
+    """A thread that receives from `peer` over gloo, into each future that is put in this queue.
+
+    gloo sends nothing until the receiver has asked for it, which it can do only once it knows the
+    shape. So a thread asks, while the rank computes.
+    """
+    requests: SimpleQueue[Future[_Arrival]] = SimpleQueue()
+
+    def receive(request: Future[_Arrival]) -> None:
+        try:
+            header, payload = _receive_header(peer)
+            if payload is not None:
+                dist.recv(payload, peer, mpu.get_pipeline_model_parallel_group())
+            request.set_result((header, payload))
+        except Exception as error:
+            request.set_exception(error)
+
+    def serve() -> None:
+        while True:
+            receive(requests.get())
+
+    # A daemon, so that a rank that fails is not kept alive by a wait for its peer.
+    Thread(target=serve, name=f"megatron-receive-{peer}", daemon=True).start()
+    return requests
 
 
 class PendingExchange:
     """Starts sends of (global rank, tensor) and receives from global ranks, all at once.
 
-    Starting blocks only until the senders have started theirs. Between two ranks, tensors arrive
-    in the order in which they were sent.
+    Starting does not block over gloo, and over NCCL only until the senders' hosts, which run ahead
+    of their GPUs, have started theirs. Between two ranks, tensors arrive in the order of sending.
+    One that sends must be waited for: dropping it would cancel its sends.
     """
 
     def __init__(
@@ -104,12 +150,14 @@ class PendingExchange:
             if (payload := header.payload(tensor)) is not None:
                 operations.append(dist.P2POp(dist.isend, payload, peer, group))
 
-        self._incoming: dict[int, tuple[_Header, Tensor | None]] = {}
+        self._incoming: dict[int, Future[_Arrival]] = {}
         for index, peer in enumerate(sources):
-            encoded = _Header(None).encode()
-            dist.recv(encoded, peer, control)
-            header = _Header.decode(encoded)
-            self._incoming[index] = header, (payload := header.empty_payload())
+            arrival = self._incoming[index] = Future()
+            if _is_over_gloo():
+                _mailbox(peer).put(arrival)
+                continue
+            header, payload = _receive_header(peer)
+            arrival.set_result((header, payload))
             if payload is not None:
                 operations.append(dist.P2POp(dist.irecv, payload, peer, group))
 
@@ -119,13 +167,16 @@ class PendingExchange:
 
     def wait(self) -> None:
         """Until everything has gone out and come in. Calling it again does nothing."""
-        while self._works:  # a second wait on one of gloo's receives would wait for another tensor
+        for arrival in self._incoming.values():
+            arrival.result()
+        while self._works:
             if (work := self._works.pop()) is not None:
                 work.wait()
         self._operations = []
 
     def take(self, index: int) -> Tensor | None:
         """Wait for the tensor from `sources[index]`, and hand it over."""
-        self.wait()
-        header, payload = self._incoming.pop(index)
+        header, payload = self._incoming.pop(index).result()
+        if not _is_over_gloo():
+            self.wait()
         return header.restore(payload)

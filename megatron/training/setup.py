@@ -81,12 +81,13 @@ def _check_options_apply(args: Namespace, chunk: nn.Module) -> None:
         return
     name = type(chunk).__name__
     for dest in ("pipeline_layers", "sequence_parallel", "recompute_granularity"):
-        if getattr(args, dest):
+        # A model that acts on such a flag itself says so, with an attribute of that name.
+        if getattr(args, dest) and not any(getattr(m, dest, None) for m in chunk.modules()):
             raise UsageError(
                 f"{spell(dest)} acts on this package's transformer, and {name} has none.\n"
                 "Remove the flag, or build the model with get_language_model()."
             )
-    if args.num_layers % stages:
+    if args.num_layers % stages and not args.pipeline_layers:
         raise UsageError(
             f"--num-layers {args.num_layers} is not divisible by the {stages} stages, and {name} "
             "shares out its layers itself.\nChoose a number of stages that divides them."

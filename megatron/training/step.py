@@ -8,6 +8,7 @@ from torch import Tensor
 from megatron.distributed import sum_tied_gradients
 from megatron.distributed.losses import average_logged
 from megatron.global_vars import get_current_global_batch_size, get_timers
+from megatron.model.distributed import overlapping_communication
 from megatron.schedules import ForwardStepFunc, get_forward_backward_func
 from megatron.utils import ALL_WRAPPERS, unwrap_model
 
@@ -26,17 +27,18 @@ def train_step(
         chunk.zero_grad_buffer()
 
     forward_backward = get_forward_backward_func()
-    logged = forward_backward(
-        forward_step_func, data_iterator, model, optimizer, timers, forward_only=False
-    )
-    with timers("backward-params-all-reduce"):
-        for chunk in model:
-            chunk.allreduce_gradients()
-    with timers("backward-embedding-all-reduce"):
-        sum_tied_gradients(unwrap_model(list(model), ALL_WRAPPERS))
+    with overlapping_communication(model):
+        logged = forward_backward(
+            forward_step_func, data_iterator, model, optimizer, timers, forward_only=False
+        )
+        with timers("backward-params-all-reduce"):
+            for chunk in model:
+                chunk.allreduce_gradients()
+        with timers("backward-embedding-all-reduce"):
+            sum_tied_gradients(unwrap_model(list(model), ALL_WRAPPERS))
 
-    with timers("optimizer"):
-        updated, grad_norm, num_zeros = optimizer.step()
+        with timers("optimizer"):
+            updated, grad_norm, num_zeros = optimizer.step()
     if updated:
         lr_scheduler.step(increment=get_current_global_batch_size())
     return average_logged(logged), int(not updated), grad_norm, num_zeros

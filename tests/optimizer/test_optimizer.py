@@ -132,3 +132,37 @@ def test_each_element_counts_once_and_one_ranks_overflow_stops_all(ranks, layout
     whole = torch.cat([weight.flatten() for weight in assemble([pieces(gpt())]).values()])
     expected = True, pytest.approx(whole.double().norm().item()), int((whole == 0).sum())
     assert run_ranks(ranks, check_layouts, layouts).values == [[expected] * len(layouts)] * ranks
+
+
+def plain_lamb(w, g, m1, m2, k, corrects, adapts_all, cap):
+    m1.mul_(0.9).add_(0.1 * g)
+    m2.mul_(0.999).add_(0.001 * g**2)
+    mean, square = (m1 / (1 - 0.9**k), m2 / (1 - 0.999**k)) if corrects else (m1, m2)
+    update = mean / (square.sqrt() + 1e-8) + 0.2 * w * (w.dim() == 2)
+    ratio = min(w.norm(), cap or math.inf) / update.norm() if w.any() else 1
+    w -= 0.1 * (ratio if adapts_all or w.dim() == 2 else 1) * update
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("form", [(True, False, None), (False, True, 1.5)], ids=str)
+def test_lamb_follows_the_papers_formula(form, dtype):
+    names = "lamb_bias_correction", "lamb_adapt_all", "lamb_max_weight_norm"
+    options = dict(zip(names, form, strict=True))
+    model, optimizer = build(dtype, optimizer="lamb", weight_decay=0.2, clip_grad=0, **options)
+    weights = [weight.detach().double() for weight in model.parameters()]
+    assert min(w.norm() for w in weights) == 0 and max(w.norm() for w in weights) > 1.5
+    moments = [(torch.zeros_like(w), torch.zeros_like(w)) for w in weights]
+    for k in (1, 2, 3):
+        for w, g, (m1, m2) in zip(weights, step(model, optimizer, k)[0], moments, strict=True):
+            plain_lamb(w, g, m1, m2, k, *form)
+    assert_close(masters(optimizer), [weight.float() for weight in weights])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rule", ["adam", "lamb", "sgd"])
+def test_an_update_in_host_copies_is_the_same_update(rule, dtype):
+    here, apart = (build(dtype, optimizer=rule, optimizer_cpu_offload=on) for on in (False, True))
+    for seed in range(3):
+        assert step(*here, seed)[1] == step(*apart, seed)[1]
+    assert_close(apart[0].state_dict(), here[0].state_dict(), rtol=0, atol=0)
+    assert all(share.master.data_ptr() != share.values.data_ptr() for share in apart[1].shares)

@@ -67,6 +67,7 @@ def check_transport():
         for index, tensor in enumerate(tensors):
             torch.testing.assert_close(exchange.take(index), tensor, rtol=0, atol=0)
         assert exchange.take(len(tensors)) is None
+        exchange.wait()
     for unfit in [(values, values), values.short()]:
         with pytest.raises(UsageError, match="cannot be sent"):
             PendingExchange([(after, unfit)], [], scatter=False)

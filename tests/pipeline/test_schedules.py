@@ -4,11 +4,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from megatron.errors import UsageError
-from megatron.pipeline.actions import Backward, Exchange, Forward
-from megatron.pipeline.builders import interleaved, one_f_one_b
+from megatron.pipeline.actions import Backward, Exchange, Forward, WeightGradient
+from megatron.pipeline.builders import interleaved, one_f_one_b, zero_bubble
 from megatron.pipeline.communication import build_programs
-from megatron.pipeline.partition import stage_layers
 from megatron.pipeline.simulator import Deadlock, simulate
 from tests.support.paths import REFERENCE
 
@@ -102,12 +100,28 @@ def test_the_simulator_catches_a_backward_pass_ahead_of_its_forward_pass():
         simulate([[Forward(0), Backward(0)], [Backward(0), Forward(0)]], 1)
 
 
-def test_interleaving_refuses_a_count_that_the_stages_do_not_divide():
-    with pytest.raises(UsageError, match="multiple of 4"):
-        interleaved(0, 4, 6, 2)
+@settings(max_examples=25)
+@given(st.integers(2, 8), st.integers(1, 24), st.integers(2, 4))
+@example(4, 6, 2)
+@example(2, 3, 4)
+@example(8, 15, 3)
+def test_interleaving_takes_any_number_of_microbatches(p, m, v):
+    simulation = simulate(programs_for(p, m, v), v)
+    assert [len({span.action for span in own}) for own in simulation.spans] == [2 * m * v] * p
+    assert simulation.bubble <= (p - 1) / m + 1e-9
 
 
-def test_stages_share_all_layers_or_refuse():
-    assert [n for stage in range(5) for n in stage_layers(30, stage, 5)] == list(range(30))
-    with pytest.raises(UsageError, match="30 layers"):
-        stage_layers(30, 0, 4)
+@settings(max_examples=25)
+@given(st.integers(1, 16), st.integers(1, 64), st.floats(0.1, 0.9))
+@example(4, 8, 0.5)
+@example(16, 64, 0.5)
+def test_zero_bubble_has_a_third_of_the_bubble_in_the_same_memory(p, m, weight_share):
+    programs = build_programs(zero_bubble, p, m)
+    for program in programs:
+        assert [a.microbatch for a in program if isinstance(a, WeightGradient)] == list(range(m))
+    simulation = simulate(programs, 1)
+    if m >= p:
+        assert simulation.bubble == pytest.approx((p - 1) / m / 3)
+    most = max(simulate(programs_for(p, m, 1), 1).peak_activations)
+    assert max(simulation.peak_activations) == most
+    assert len(simulate(programs, 1, weight_share=weight_share).spans[0]) == 3 * m

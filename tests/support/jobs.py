@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 import pretrain_gpt
@@ -132,8 +133,11 @@ def _pretrain(
     def record_and_step(optimizer):
         if optimizer.steps == 0:
             scale = optimizer.get_loss_scale().item()
-            pieces = [piece for piece in model_pieces(chunks) if piece[1].requires_grad]
-            gradients[:] = [(place, weight.main_grad.cpu() / scale) for place, weight in pieces]
+            places = {id(weight): place for place, weight in model_pieces(chunks)}
+            gradients[:] = [
+                (share.narrowed(places[id(share.parameter)]), share.gradient.cpu() / scale)
+                for share in optimizer.shares
+            ]
         return step(optimizer)
 
     MegatronOptimizer.step = record_and_step
@@ -153,3 +157,10 @@ def assert_tensors_close(actual, expected, tolerance=1e-4):
         scale = tensor.abs().max().item()
         error = (actual[name].double() - tensor.double()).abs().max().item()
         assert error <= tolerance * scale, f"{name} is off by {error:.2g}, in {scale:.2g}"
+
+
+def assert_same_run(run, expected, tolerance=1e-4):
+    assert_tensors_close(run.gradients, expected.gradients, tolerance)
+    for name, kind in [("loss", "train"), ("grad_norm", "train"), ("loss", "valid")]:
+        assert run.values(name, kind) == pytest.approx(expected.values(name, kind), rel=tolerance)
+    assert run.weights  # which checks that all copies of a weight are still equal bit for bit

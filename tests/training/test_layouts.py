@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from megatron.data.gpt_dataset import build_train_valid_test_datasets
-from tests.support.jobs import DROPOUT, ONE_PROCESS, Layout, assert_tensors_close, train
+from tests.support.jobs import (
+    DROPOUT,
+    ONE_PROCESS,
+    Layout,
+    assert_same_run,
+    assert_tensors_close,
+    train,
+)
 from tests.support.paths import REFERENCE
 from tests.support.plain_gpt import plain_losses
 
@@ -21,13 +28,6 @@ LAYOUTS = [
     pytest.param(Layout(tensor=2, pipeline=2, data=2), marks=slow),
 ]
 cached_train = cache(train)
-
-
-def assert_same_run(run, expected, tolerance=1e-4):
-    assert_tensors_close(run.gradients, expected.gradients, tolerance)
-    for name, kind in [("loss", "train"), ("grad_norm", "train"), ("loss", "valid")]:
-        assert run.values(name, kind) == pytest.approx(expected.values(name, kind), rel=tolerance)
-    assert run.weights  # which checks that all copies of a weight are still equal bit for bit
 
 
 def first_weights(flags=""):

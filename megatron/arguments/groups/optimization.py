@@ -7,6 +7,8 @@ from megatron.arguments.flag import (
     Group,
     choice,
     integer,
+    new,
+    off_switch,
     real,
     switch,
 )
@@ -15,7 +17,12 @@ from megatron.learning_rates import DECAY_STYLES
 OPTIMIZER = Group(
     "Optimizer",
     (
-        choice("--optimizer", ("adam", "sgd"), "adam", "AdamW, or SGD with momentum."),
+        choice(
+            "--optimizer",
+            ("adam", "lamb", "sgd"),
+            "adam",
+            "AdamW, LAMB, or SGD with momentum. LAMB takes the --adam flags too.",
+        ),
         real("--weight-decay", 0.01, "Weight decay. Biases and LayerNorm parameters get none."),
         real(
             "--clip-grad", 1.0, "Scale the gradient down when its L2 norm is above X. 0 never does."
@@ -24,6 +31,27 @@ OPTIMIZER = Group(
         real("--adam-beta2", 0.999, "Weight of the past in Adam's mean of its square.", FRACTION),
         real("--adam-eps", 1e-8, "The epsilon in Adam's denominator.", POSITIVE),
         real("--sgd-momentum", 0.9, "Momentum of --optimizer sgd.", FRACTION),
+        new(
+            off_switch(
+                "--no-lamb-bias-correction",
+                "lamb_bias_correction",
+                "Leave LAMB's two means uncorrected for their start at zero.",
+            )
+        ),
+        new(
+            switch(
+                "--lamb-adapt-all",
+                "Apply LAMB's trust ratio to every tensor, and not only to the decayed ones.",
+            )
+        ),
+        new(
+            real(
+                "--lamb-max-weight-norm",
+                None,
+                "Cap the weight's norm in LAMB's trust ratio at X.",
+                POSITIVE,
+            )
+        ),
     ),
 )
 

@@ -1,5 +1,7 @@
 """Flags that spread the work over the ranks."""
 
+from argparse import ArgumentTypeError
+
 from megatron.arguments.flag import (
     NON_NEGATIVE,
     Group,
@@ -9,6 +11,20 @@ from megatron.arguments.flag import (
     off_switch,
     value,
 )
+from megatron.pipeline.builders import SCHEDULES
+from megatron.pipeline.partition import REST
+
+
+def _layer_split(text: str) -> str | list[int]:
+    if text in ("auto", "parameters"):
+        return text
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() or part == str(REST) for part in parts):
+        raise ArgumentTypeError(
+            f"{text!r} is not auto, parameters, or a list of counts such as 0,4,4,{REST}"
+        )
+    return [int(part) for part in parts]
+
 
 PARALLELISM = Group(
     "Parallelism",
@@ -21,14 +37,33 @@ PARALLELISM = Group(
         integer(
             "--pipeline-model-parallel-size",
             1,
-            "Cut the layers into N equal stages. Tensor size x N ranks hold one copy of the model, "
+            "Cut the layers into N stages. Tensor size x N ranks hold one copy of the model, "
             "and the copies that the job has ranks for train data-parallel.",
         ),
         integer(
             "--num-layers-per-virtual-pipeline-stage",
             None,
             "Interleave the pipeline, dealing the layers to the stages N at a time. Needs at least "
-            "2 stages, and a number of microbatches that is a multiple of the stages.",
+            "2 stages.",
+        ),
+        new(
+            value(
+                "--pipeline-layers",
+                None,
+                "The layers of each stage, as in 0,4,4,4, where -1 shares out the rest and several "
+                "counts for each rank interleave. Or what to balance: `parameters`, or `auto` for "
+                "computation. If unset, equal stages, or `auto` where the stages do not divide the layers.",
+                type=_layer_split,
+                metavar="SPLIT",
+            )
+        ),
+        new(
+            choice(
+                "--pipeline-schedule",
+                SCHEDULES,
+                "1f1b",
+                "With zero-bubble, weight gradients are put off to fill the pipeline's idle time.",
+            )
         ),
         off_switch(
             "--no-scatter-gather-tensors-in-pipeline",

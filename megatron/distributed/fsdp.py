@@ -1,0 +1,151 @@
+"""Parameters and gradients sharded over data-parallel ranks, with PyTorch's FSDP2.
+
+FSDP2 leaves a `DTensor` without attributes in each parameter's place. Each gets `held_rows`, a
+plain parameter on the same memory, which is all that optimizers and checkpoints ever see.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from megatron import device
+from megatron.distributed.buckets import gather_in_place
+from megatron.distributed.gradient_buffer import main_gradient
+from megatron.mpu import groups
+from megatron.mpu.deferred import fill_deferred
+
+_Slot = tuple[nn.Module, str, dict[str, Any]]
+"""A module, its name for a parameter, and that parameter's attributes."""
+
+
+def shard(module: nn.Module) -> None:
+    """Shard each block by itself, and the rest together. Scalars, which FSDP2 refuses, stay whole.
+
+    Deferred weights get their first values only now, so a rank draws and holds just its rows.
+    """
+    # Its warning is for callers who change a module's output in place, and our blocks have none.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    mesh, slots = _mesh(), list[_Slot]()
+    scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
+    units: list[Any] = [*_blocks(module), module]
+    for unit in units:
+        own = _unsharded_slots(unit)
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=True,
+            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+            ignored_params=scalars,
+        )
+        _choose_collectives(unit)
+        unit.register_forward_pre_hook(partial(_restore_attributes, own))
+        slots += own
+    module._apply(lambda t: torch.zeros_like(t, device=device.current()) if t.is_meta else t)
+    for owner, name, attributes in slots:
+        _add_held_rows(getattr(owner, name), attributes)
+    fill_deferred(module)
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of modules, unless they share a weight with others."""
+    uses = _uses(module)
+
+    def search(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            is_member = isinstance(parent, nn.ModuleList | nn.Sequential)
+            if not is_member or isinstance(child, nn.ModuleList | nn.ModuleDict):
+                yield from search(child)
+            elif (own := _uses(child)) and all(uses[key] == own[key] for key in own):
+                yield child
+
+    return list(search(module))
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _unsharded_slots(unit: nn.Module) -> list[_Slot]:
+    slots = []
+    for owner in unit.modules():
+        for name, parameter in owner.named_parameters(recurse=False):
+            if parameter.dim() and not hasattr(parameter, "to_local"):
+                parameter.data = parameter.data.contiguous()
+                slots.append((owner, name, dict(vars(parameter))))
+    return slots
+
+
+def _restore_attributes(slots: Sequence[_Slot], *unused: Any) -> None:
+    """While a module runs, it has gathered parameters, whose attributes it may read."""
+    for owner, name, attributes in slots:
+        vars(getattr(owner, name)).update(attributes)
+
+
+def _add_held_rows(sharded: Any, attributes: dict[str, Any]) -> None:
+    if hasattr(sharded, "held_rows"):  # a weight that several modules use
+        return
+    rows = nn.Parameter(sharded.detach().to_local(), sharded.requires_grad)
+    per_rank = -(-len(sharded) // groups.get_shard_size())
+    shard_of = tuple(sharded.shape), per_rank * groups.get_shard_rank()
+    vars(rows).update(attributes, shard_of=shard_of)
+    sharded.held_rows = rows
+    if sharded.requires_grad:
+        sharded.register_post_accumulate_grad_hook(_add_to_buffer)
+
+
+@torch.no_grad()
+def _add_to_buffer(sharded: Any) -> None:
+    """Microbatches add up in fp32, whatever the parameter's type."""
+    main_gradient(sharded).add_(sharded.grad.to_local())
+    sharded.grad = None
+
+
+def _mesh() -> DeviceMesh:
+    kind, shards = device.current().type, groups.get_shard_group()
+    ranks = torch.tensor(dist.get_process_group_ranks(groups.get_data_parallel_group()))
+    if shards.size() == len(ranks):
+        return DeviceMesh.from_group(shards, kind)
+    both = [groups.get_shard_copies_group(), shards]
+    grid = ranks.view(-1, shards.size())
+    return DeviceMesh.from_group(both, kind, grid, mesh_dim_names=("copies", "shards"))
+
+
+def _choose_collectives(unit: Any) -> None:
+    if hasattr(unit, "set_reduce_scatter_unused_params"):  # from PyTorch 2.13 on
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    if dist.get_backend(groups.get_shard_group()) == "gloo":
+        unit.set_force_sum_reduction_for_comms(True)
+        unit.set_custom_all_gather(_GlooGather())
+        unit.set_custom_reduce_scatter(_GlooReduce())
+
+
+class _GlooCollective:
+    """gloo's own all-gather and reduce-scatter each make another copy of the whole."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(tuple(size), dtype=dtype, device=device)
+
+
+class _GlooGather(_GlooCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
+    ) -> None:
+        output_tensor.tensor_split(group.size())[group.rank()].copy_(input_tensor)
+        for work in gather_in_place(output_tensor, group):
+            work.wait()
+
+
+class _GlooReduce(_GlooCollective):
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, **unused: Any
+    ) -> None:
+        dist.all_reduce(input_tensor, op, group)
+        output_tensor.copy_(input_tensor.tensor_split(group.size())[group.rank()])

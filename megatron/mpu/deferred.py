@@ -1,0 +1,63 @@
+"""Building a model with its large weights on the meta device, to fill only a part of each later."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron import device
+from megatron.console import print_rank_0
+from megatron.mpu.placements import held
+
+_deferring = False
+
+
+def device_for_named_weights() -> torch.device:
+    """Where to make a weight that `initialize_weights` is going to draw."""
+    return torch.device("meta") if _deferring else device.for_parameters()
+
+
+class _NoticeUseOfValues(TorchDispatchMode):
+    """PyTorch lets a write to a meta tensor succeed, and forgets it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func._schema.is_mutable and any(
+            isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves((args, kwargs))
+        ):
+            raise NotImplementedError(f"{func} needs the values of a weight")
+        return func(*args, **(kwargs or {}))
+
+
+def build_deferred(build: Callable[[], nn.Module]) -> nn.Module:
+    """`build()`, with no memory behind the weights that a seed and a name determine.
+
+    If it reads or writes one of those, it is called again to make them for real.
+    """
+    global _deferring
+    _deferring = True
+    try:
+        with _NoticeUseOfValues(), torch.random.fork_rng(devices=[]):
+            module = build()
+            generator_state = torch.get_rng_state()
+        if all(hasattr(p, "fill_later") for p in module.parameters() if p.is_meta):
+            torch.set_rng_state(generator_state)
+            return module
+    except RuntimeError:  # one that has another cause comes again below
+        pass
+    finally:
+        _deferring = False
+    print_rank_0(
+        "note: the model provider uses the values of the weights, so each rank builds its whole "
+        "stage before that is sharded."
+    )
+    return build()
+
+
+def fill_deferred(module: nn.Module) -> None:
+    """Draw what this rank holds of each deferred weight, once that has memory."""
+    for weight in map(held, module.parameters()):
+        if (fill := vars(weight).pop("fill_later", None)) is not None:
+            fill(weight)

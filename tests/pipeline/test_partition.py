@@ -1,0 +1,40 @@
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from megatron.errors import UsageError
+from megatron.pipeline.partition import Costs, balanced_counts, given_counts, stage_layers
+
+
+def heaviest_rank(counts, ranks, costs):
+    loads = [sum(counts[rank::ranks]) * costs.layer for rank in range(ranks)]
+    loads[0] += costs.before
+    loads[-1] += costs.after
+    return max(loads)
+
+
+@given(st.integers(1, 7), st.integers(1, 4), st.integers(1, 2), *[st.integers(0, 40)] * 2)
+def test_no_split_is_better_than_the_balanced_one(layers, ranks, chunks, before, after):
+    costs = Costs(7, before, after)
+    counts = balanced_counts(layers, ranks, chunks, costs)
+    numbers = [n for stage in range(ranks * chunks) for n in stage_layers(counts, stage)]
+    assert numbers == list(range(layers))
+    splits = (split for split in product(range(layers + 1), repeat=ranks) if sum(split) == layers)
+    best = min(heaviest_rank(split, ranks, costs) for split in splits)
+    assert heaviest_rank(counts, ranks, costs) == best
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [([0, 4, 4, 4], (0, 4, 4, 4)), ([1, -1, -1, 0], (1, 5, 6, 0)), ([-1, 12], (0, 12))],
+)
+def test_the_rest_is_shared_out(asked, given):
+    assert given_counts(12, asked) == given
+
+
+@pytest.mark.parametrize("asked", [[4, 4], [8, 8], [13, -1]])
+def test_counts_must_add_up(asked):
+    with pytest.raises(UsageError, match="the model has 12"):
+        given_counts(12, asked)
