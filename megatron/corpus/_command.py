@@ -2,15 +2,36 @@
 
 import signal
 import threading
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from megatron.tokenizer import TOKENIZER_TYPES
 
 
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text} is not a whole number of 1 or more")
     return int(text)
+
+
+def add_tokenizer_arguments(parser: ArgumentParser, required: bool) -> None:
+    add = parser.add_argument_group("tokenizer").add_argument
+    add("--tokenizer-type", required=required, choices=TOKENIZER_TYPES)
+    # v2.5's instructions abbreviate it to --vocab, which would now match --vocab-size too.
+    add(
+        "--vocab-file",
+        "--vocab",
+        metavar="FILE",
+        help="GPT-2's vocab.json, or WordPiece's vocab.txt",
+    )
+    add("--merge-file", metavar="FILE", help="GPT-2's merges.txt")
+    add(
+        "--tokenizer-model",
+        metavar="PATH",
+        help="SentencePiece's .model file, or a Hugging Face tokenizer's folder or name on the hub",
+    )
+    add("--vocab-size", type=positive_int, metavar="N", help="NullTokenizer's number of ids")
 
 
 @contextmanager

@@ -36,6 +36,8 @@ class EncodedDocuments:
 class EncodedBatch:
     by_key: list[EncodedDocuments]
     records: int
+    #: What is wrong with each further record, which is in none of the data sets.
+    rejections: list[str]
     bytes_read: int
 
 
@@ -50,19 +52,19 @@ class Encoder:
         keep_newlines: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
-        self.by_sentence = by_sentence
+        self.append_eod, self.by_sentence = append_eod, by_sentence
         self._keep_newlines = keep_newlines
         self._ending = np.array([tokenizer.eod] if append_eod else [], np.int32)
 
     def __call__(self, batch: Batch) -> EncodedBatch:
-        documents: list[list[list[NDArray[np.int32]]]] = [[] for _ in batch.keys]
-        for line_number, texts in batch.documents():
-            for index, text in enumerate(texts):
-                try:
-                    documents[index].append(self._items(text))
-                except UsageError as error:
-                    raise batch.error_at(line_number, error) from None
-        return EncodedBatch(list(map(self._pack, documents)), len(batch.records), batch.bytes_read)
+        records, rejections = [], []
+        for index in range(len(batch.contents)):
+            try:
+                records.append([self._items(text) for text in batch.texts(index)])
+            except UsageError as error:
+                rejections.append(batch.describe(index, error))
+        by_key = [self._pack([record[key] for record in records]) for key in range(len(batch.keys))]
+        return EncodedBatch(by_key, len(records), rejections, batch.bytes_read)
 
     def _items(self, text: str) -> list[NDArray[np.int32]]:
         parts = split_sentences(text, self._keep_newlines) if self.by_sentence else [text]

@@ -1,7 +1,10 @@
 """From a corpus to `.bin` and `.idx` files."""
 
+import os
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from megatron.corpus._encoder import Encoder
 from megatron.corpus._progress import Progress
@@ -9,7 +12,11 @@ from megatron.corpus._reader import Corpus
 from megatron.corpus._staging import staged_output
 from megatron.corpus._workers import ordered_map
 from megatron.data.indexed_dataset import data_file_path, index_file_path, make_builder
+from megatron.data.indexed_dataset._record import relative_paths, write_record
 from megatron.errors import UsageError
+
+_BATCHES_WORTH_WORKERS = 16  # fewer are done by the time that workers have started
+_MOST_WORKERS = 32  # more would wait for the process that reads
 
 
 @dataclass
@@ -29,10 +36,14 @@ def preprocess(
     encoder: Encoder,
     output_prefix: str,
     dataset_impl: str = "mmap",
-    workers: int = 1,
+    workers: int | None = None,
     log_interval: int = 100,
+    tokenizer_files: Mapping[str, str] = {},
 ) -> list[Output]:
-    """Write a data set for each of the corpus's keys: all of them, or none."""
+    """Write a data set for each of the corpus's keys: all of them, or none.
+
+    `workers` defaults to the number of cores. `tokenizer_files` goes into the data sets' records.
+    """
     level = "sentence" if encoder.by_sentence else "document"
     outputs = [Output(key, f"_{key}_{level}") for key in corpus.keys]
     with staged_output(output_prefix) as stand_in, ExitStack() as stack:
@@ -44,9 +55,13 @@ def preprocess(
             )
             builders.append(stack.enter_context(closing(builder)))
         progress = stack.enter_context(closing(Progress(corpus.total_bytes, log_interval)))
-        batches = stack.enter_context(closing(ordered_map(encoder, corpus.batches(), workers)))
+        unread = corpus.batches()
+        first = list(islice(unread, 0 if workers else _BATCHES_WORTH_WORKERS))
+        workers = workers or (_cores() if len(first) == _BATCHES_WORTH_WORKERS else 1)
+        batches = stack.enter_context(closing(ordered_map(encoder, chain(first, unread), workers)))
 
         for batch in batches:
+            corpus.reject(batch.rejections)
             for output, builder, new in zip(outputs, builders, batch.by_key, strict=True):
                 builder.add_documents(new.tokens, new.item_lengths, new.items_per_document)
                 output.documents += len(new.items_per_document)
@@ -59,11 +74,20 @@ def preprocess(
             if not output.documents:
                 raise _no_documents(corpus, output)
             builder.finalize(index_file_path(prefix))
+            files = relative_paths(tokenizer_files, output_prefix)
+            write_record(prefix, encoder.tokenizer.identity, files, encoder.append_eod)
     return outputs
+
+
+def _cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(usable or 1, _MOST_WORKERS)
 
 
 def _no_documents(corpus: Corpus, output: Output) -> UsageError:
     cause = f"every {output.key!r} is empty" if output.empty_documents else "it is empty or blank"
+    if bad := corpus.skipped["bad records"]:
+        cause = f"{bad:,} bad records were skipped"
     return UsageError(
         f"--input {' '.join(corpus.paths)} has no documents: {cause}.\n"
         "Check --input and --json-keys."

@@ -1,42 +1,55 @@
-"""A corpus as a stream of batches, which are parsed apart from reading so that workers share it."""
+"""A corpus as a stream of batches. JSON Lines is parsed apart from reading, so workers share it."""
 
+import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
-from megatron.corpus._detect import detect_format, read_head
-from megatron.corpus._formats import PARSERS
-from megatron.corpus._lines import Line, open_text, size_of
+from megatron.corpus._detect import detect_format
+from megatron.corpus._inputs import find_inputs, format_suffix, size_of
+from megatron.corpus._json import parse_json_line, read_json, read_json_lines
+from megatron.corpus._lines import TextFile
+from megatron.corpus._parquet import is_parquet, read_parquet
+from megatron.corpus._records import Content, Reading, Record
+from megatron.corpus._streams import Stream, open_stream
+from megatron.corpus._table import read_table
+from megatron.corpus._text import TEXT_UNITS, read_text
 from megatron.errors import UsageError
 
 _BATCH_CHARACTERS = 2**19
+_WARNINGS = 10
+
+_TEXT_FORMATS: dict[str, Callable[[TextFile, Reading], Iterator[Record]]] = {
+    "jsonl": read_json_lines,
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "text": read_text,
+}
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive records of one file."""
+    """Consecutive records."""
 
-    path: str
-    input_format: str
     keys: Sequence[str]
-    # Lists of plain values pickle several times as fast as a list of `Line`s.
-    line_numbers: list[int]
-    records: list[str]
+    #: What stands before a record's number in a message, such as `corpus.jsonl, line`.
+    places: list[str]
+    # Lists of plain values pickle several times as fast as a list of tuples.
+    numbers: list[int]
+    contents: list[Content]
     #: How far into the corpus this batch ends.
     bytes_read: int
 
-    def documents(self) -> Iterator[tuple[int, list[str]]]:
-        """Each record's line number, and its text for each key."""
-        parse = PARSERS[self.input_format]
-        for number, record in zip(self.line_numbers, self.records, strict=True):
-            try:
-                yield number, parse(record, self.keys)
-            except UsageError as error:
-                raise self.error_at(number, error) from None
+    def texts(self, index: int) -> list[str]:
+        """The record's text for each key."""
+        content = self.contents[index]
+        if isinstance(content, UsageError):
+            raise content
+        return parse_json_line(content, self.keys) if isinstance(content, str) else content
 
-    def error_at(self, line_number: int, error: UsageError) -> UsageError:
-        return UsageError(f"{self.path}, line {line_number}: {error}")
+    def describe(self, index: int, error: UsageError) -> str:
+        return f"{self.places[index]} {self.numbers[index]}: {error}"
 
 
 class Corpus:
@@ -48,73 +61,152 @@ class Corpus:
         keys: Sequence[str] = ("text",),
         input_format: str = "auto",
         encoding: str | None = None,
+        *,
+        text_unit: str = "line",
+        quoting: bool = True,
+        skip_bad_records: bool = False,
     ) -> None:
         self.paths = paths
         self.keys = list(dict.fromkeys(keys))
-        self.total_bytes = sum(map(size_of, paths))
-        #: Counted as the files are read.
-        self.blank_lines = 0
-        self._input_format = input_format
-        self._encoding = encoding
+        self.files, self.passed_over = find_inputs(paths, any_suffix=input_format == "text")
+        sizes = list(map(size_of, self.files))
+        self.total_bytes = 0 if "-" in self.files else sum(sizes)
+        self._reading = Reading(self.keys, text_unit, quoting)
+        #: What gave no document, by kind. It is counted as the files are read.
+        self.skipped = self._reading.skipped
+        self._input_format, self._encoding = input_format, encoding
+        self._skip_bad_records = skip_bad_records
+        self._formats: set[str] = set()
+        self._bytes_read = 0
 
     @staticmethod
     def add_arguments(parser: ArgumentParser) -> None:
-        group = parser.add_argument_group("input")
-        group.add_argument(
-            "--input", nargs="+", required=True, metavar="FILE", help="JSON Lines or plain text"
+        add = parser.add_argument_group("input").add_argument
+        add(
+            "--input",
+            nargs="+",
+            action="extend",
+            required=True,
+            metavar="PATH",
+            help="files, folders, patterns, or - for standard input; "
+            "gzip, bzip2, xz and Zstandard are unpacked",
         )
-        group.add_argument(
+        add(
             "--input-format",
-            choices=["auto", *PARSERS],
+            choices=["auto", *_TEXT_FORMATS, "parquet"],
             default="auto",
-            help="jsonl has an object on each line, and text a document on each line; "
-            "auto (the default) judges by the first lines and stops if in doubt",
+            help="auto (the default) judges each file by its name and start, and stops if in doubt",
         )
-        group.add_argument(
+        add(
             "--json-keys",
             nargs="+",
             default=["text"],
             metavar="KEY",
-            help="the keys that hold the text (default: text)",
+            help="the keys or columns that hold the text (default: text)",
         )
-        group.add_argument(
-            "--encoding", help="for files that have no byte-order mark (default: utf-8)"
+        add(
+            "--text-unit",
+            choices=TEXT_UNITS,
+            default="line",
+            help="what makes a document in plain text; blank lines end a paragraph (default: line)",
+        )
+        add("--encoding", help="for files that have no byte-order mark (default: utf-8)")
+        add(
+            "--no-quoting",
+            dest="quoting",
+            action="store_false",
+            help="in a table, a quote is a character like any other",
+        )
+        add(
+            "--skip-bad-records",
+            action="store_true",
+            help="count the records that cannot be read and go on, instead of stopping",
         )
 
     @classmethod
     def from_arguments(cls, args: Namespace) -> "Corpus":
-        return cls(args.input, args.json_keys, args.input_format, args.encoding)
+        return cls(
+            args.input,
+            args.json_keys,
+            args.input_format,
+            args.encoding,
+            text_unit=args.text_unit,
+            quoting=args.quoting,
+            skip_bad_records=args.skip_bad_records,
+        )
 
     def batches(self) -> Iterator[Batch]:
-        earlier_bytes = 0
-        for path in self.paths:
-            with open_text(path, self._encoding) as file:
-                lines = iter(file)
-                head = read_head(lines)
-                input_format = self._input_format
-                if head and input_format == "auto":
-                    input_format = detect_format(path, head, self.keys)
-                for numbers, records in _grouped(chain(head, lines)):
-                    bytes_read = earlier_bytes + file.bytes_read
-                    yield Batch(path, input_format, self.keys, numbers, records, bytes_read)
-                earlier_bytes += file.bytes_read
-                self.blank_lines += file.blank_lines
+        places, numbers, contents, characters = [], [], [], 0
+        for place, (number, content) in self._records():
+            places.append(place)
+            numbers.append(number)
+            contents.append(content)
+            characters += _cost(content)
+            if characters >= _BATCH_CHARACTERS:
+                yield Batch(self.keys, places, numbers, contents, self._bytes_read)
+                places, numbers, contents, characters = [], [], [], 0
+        if contents:
+            yield Batch(self.keys, places, numbers, contents, self._bytes_read)
+        self._warn_of_idle_flags()
 
     def texts(self) -> Iterator[str]:
         """Every text under every key."""
         for batch in self.batches():
-            for _, texts in batch.documents():
-                yield from texts
+            for index in range(len(batch.contents)):
+                try:
+                    yield from batch.texts(index)
+                except UsageError as error:
+                    self.reject([batch.describe(index, error)])
+
+    def reject(self, messages: Iterable[str]) -> None:
+        """Stop at the first of these bad records, or count them all."""
+        for message in messages:
+            if not self._skip_bad_records:
+                raise UsageError(f"{message}\n--skip-bad-records leaves such records out.")
+            self.skipped["bad records"] += 1
+            if self.skipped["bad records"] <= _WARNINGS:
+                print(f"warning: skipped {message.splitlines()[0]}", file=sys.stderr)
+            elif self.skipped["bad records"] == _WARNINGS + 1:
+                print("warning: further bad records are only counted.", file=sys.stderr)
+
+    def describe_skipped(self, **more: int) -> str:
+        counts = {name.replace("_", " "): count for name, count in more.items()}
+        counts |= {"blank lines": 0, "bad records": 0, **self.skipped}
+        parts = [f"{name} {count:,}" for name, count in counts.items()]
+        if files := self.passed_over:
+            names = ", ".join(files[:5] + ["..."] * (len(files) > 5))
+            parts.append(f"files that are not data {len(files):,} ({names})")
+        return ", ".join(parts)
+
+    def _records(self) -> Iterator[tuple[str, Record]]:
+        for path in self.files:
+            earlier_bytes = self._bytes_read
+            with open_stream(path) as stream:
+                place, records = self._read(stream)
+                for record in records:
+                    self._bytes_read = earlier_bytes + stream.bytes_read
+                    yield place, record
+
+    def _read(self, stream: Stream) -> tuple[str, Iterator[Record]]:
+        input_format = self._input_format
+        looks_like_parquet = is_parquet(stream) or format_suffix(stream.name) == ".parquet"
+        if input_format == "parquet" or (input_format == "auto" and looks_like_parquet):
+            return f"{stream.name}, row", read_parquet(stream, self._reading)
+        file = TextFile(stream, self._encoding)
+        if input_format == "auto":
+            input_format = detect_format(file, self.keys)
+        self._formats.add(input_format)
+        return f"{stream.name}, line", _TEXT_FORMATS[input_format](file, self._reading)
+
+    def _warn_of_idle_flags(self) -> None:
+        if self._reading.text_unit != "line" and "text" not in self._formats:
+            print("warning: --text-unit had no effect: no input is plain text.", file=sys.stderr)
+        if not self._reading.quoting and self._formats.isdisjoint(("csv", "tsv")):
+            print("warning: --no-quoting had no effect: no input is a table.", file=sys.stderr)
 
 
-def _grouped(lines: Iterable[Line]) -> Iterator[tuple[list[int], list[str]]]:
-    numbers, records, characters = [], [], 0
-    for number, text in lines:
-        numbers.append(number)
-        records.append(text)
-        characters += len(text) + 64  # a tiny record still costs memory and time
-        if characters >= _BATCH_CHARACTERS:
-            yield numbers, records
-            numbers, records, characters = [], [], 0
-    if records:
-        yield numbers, records
+def _cost(content: Content) -> int:
+    """Its characters, and some more: a tiny record still takes memory and time."""
+    if isinstance(content, str):
+        return 64 + len(content)
+    return 64 + (sum(map(len, content)) if isinstance(content, list) else 0)

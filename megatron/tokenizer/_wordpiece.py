@@ -60,6 +60,18 @@ _DROP_ACCENTS = _Translation(_drop_accent)
 _ISOLATE_PUNCTUATION = _Translation(_isolate_punctuation)
 
 
+def split_words(text: str, lower_case: bool) -> list[str]:
+    """The words and punctuation marks that the vocabulary has to cover."""
+    chunks = without_surrogates(text).translate(_CLEAN).split()
+    return [part for chunk in chunks for part in _parts_of(chunk, lower_case)]
+
+
+def _parts_of(word: str, lower_case: bool) -> list[str]:
+    if lower_case:
+        word = unicodedata.normalize("NFD", word.lower()).translate(_DROP_ACCENTS)
+    return word.translate(_ISOLATE_PUNCTUATION).split()
+
+
 class WordPieceTokenizer(Tokenizer):
     """Covers each word with the longest entries of a vocabulary, from left to right."""
 
@@ -132,10 +144,7 @@ class WordPieceTokenizer(Tokenizer):
         return " ".join(self._tokens[index] for index in self._checked(ids)).replace(" ##", "")
 
     def _tokenize_word(self, word: str) -> list[int]:
-        folded = word
-        if self._lower_case:
-            folded = unicodedata.normalize("NFD", word.lower()).translate(_DROP_ACCENTS)
-        parts = folded.translate(_ISOLATE_PUNCTUATION).split()
+        parts = _parts_of(word, self._lower_case)
         ids = [token_id for part in parts for token_id in self._cover(part)]
         if len(self._word_cache) < _CACHED_WORDS and len(word) <= _LONGEST_WORD:
             self._word_cache[word] = ids

@@ -1,15 +1,15 @@
-"""Tokenize JSON Lines or plain text into the .bin and .idx files that training reads."""
+"""Tokenize a corpus into the .bin and .idx files that training reads."""
 
 import argparse
 import shlex
 from collections.abc import Sequence
 
-from megatron.corpus._command import clean_stop, positive_int
+from megatron.corpus._command import add_tokenizer_arguments, clean_stop, positive_int
 from megatron.corpus._encoder import Encoder
 from megatron.corpus._preprocess import Output, preprocess
 from megatron.corpus._reader import Corpus
 from megatron.errors import short_errors
-from megatron.tokenizer import TOKENIZER_TYPES, build_tokenizer
+from megatron.tokenizer import build_tokenizer, tokenizer_inputs
 
 __all__ = ["main"]
 
@@ -18,22 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     Corpus.add_arguments(parser)
 
-    add = parser.add_argument_group("tokenizer").add_argument
-    add("--tokenizer-type", required=True, choices=TOKENIZER_TYPES)
-    # v2.5's instructions abbreviate it to --vocab, which would now match --vocab-size too.
-    add(
-        "--vocab-file",
-        "--vocab",
-        metavar="FILE",
-        help="GPT-2's vocab.json, or WordPiece's vocab.txt",
-    )
-    add("--merge-file", metavar="FILE", help="GPT-2's merges.txt")
-    add(
-        "--tokenizer-model",
-        metavar="PATH",
-        help="SentencePiece's .model file, or a Hugging Face tokenizer's folder or name on the hub",
-    )
-    add("--vocab-size", type=positive_int, metavar="N", help="NullTokenizer's number of ids")
+    add_tokenizer_arguments(parser, required=True)
 
     add = parser.add_argument_group("output").add_argument
     add(
@@ -56,9 +41,9 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--workers",
         type=positive_int,
-        default=1,
         metavar="N",
-        help="processes that tokenize; the output is the same for any number (default: 1)",
+        help="processes that tokenize; the output is the same for any number "
+        "(default: one for each core, up to 32)",
     )
     add(
         "--log-interval",
@@ -71,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _print_summary(output: Output, args: argparse.Namespace, blank_lines: int) -> None:
+def _print_summary(output: Output, args: argparse.Namespace, corpus: Corpus) -> None:
     prefix = args.output_prefix + output.suffix
     print(f"Wrote {prefix}.bin and .idx")
     print(f"  documents: {output.documents:,}")
@@ -79,7 +64,7 @@ def _print_summary(output: Output, args: argparse.Namespace, blank_lines: int) -
         print(f"  sentences: {output.items:,}")
     ends = "end-of-document tokens included" if args.append_eod else "no --append-eod"
     print(f"  tokens:    {output.tokens:,} ({ends})")
-    print(f"  skipped:   empty documents {output.empty_documents:,}, blank lines {blank_lines:,}")
+    print(f"  skipped:   {corpus.describe_skipped(empty_documents=output.empty_documents)}")
     print(f"  use with:  --data-path {shlex.quote(prefix)}")
 
 
@@ -91,11 +76,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         corpus = Corpus.from_arguments(args)
         tokenizer = build_tokenizer(args)
         encoder = Encoder(tokenizer, args.append_eod, args.split_sentences, args.keep_newlines)
+        inputs = tokenizer_inputs(args.tokenizer_type)
+        files = {name: getattr(args, name) for name, is_path in inputs.items() if is_path}
         outputs = preprocess(
-            corpus, encoder, args.output_prefix, args.dataset_impl, args.workers, args.log_interval
+            corpus,
+            encoder,
+            args.output_prefix,
+            args.dataset_impl,
+            args.workers,
+            args.log_interval,
+            files,
         )
     for output in outputs:
-        _print_summary(output, args, corpus.blank_lines)
+        _print_summary(output, args, corpus)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Train a tokenizer on JSON Lines or plain text."""
+"""Train a tokenizer on a corpus: SentencePiece, byte-level BPE or WordPiece."""
 
 import argparse
 import shlex
@@ -8,7 +8,7 @@ from megatron.corpus._command import positive_int
 from megatron.corpus._reader import Corpus
 from megatron.corpus._sample import sample_passages
 from megatron.corpus._staging import staged_output
-from megatron.errors import short_errors
+from megatron.errors import UsageError, short_errors
 from megatron.tokenizer import build_tokenizer
 from megatron.tokenizer._training import TRAINERS, check_vocab_size
 
@@ -19,7 +19,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     Corpus.add_arguments(parser)
     add = parser.add_argument_group("tokenizer").add_argument
-    add("--output-prefix", required=True, metavar="PREFIX", help="the model is PREFIX.model")
+    add(
+        "--output-prefix",
+        required=True,
+        metavar="PREFIX",
+        help="the files are PREFIX.model, PREFIX-vocab.json and PREFIX-merges.txt, or PREFIX-vocab.txt",
+    )
     add(
         "--vocab-size",
         type=positive_int,
@@ -27,8 +32,18 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the number of ids; a text that cannot fill them gets fewer",
     )
-    add("--tokenizer-type", default="SentencePieceTokenizer", choices=list(TRAINERS))
-    add("--model-type", default="bpe", choices=["bpe", "unigram"], help="(default: bpe)")
+    add(
+        "--tokenizer-type",
+        default="SentencePieceTokenizer",
+        choices=list(TRAINERS),
+        help="(default: SentencePieceTokenizer)",
+    )
+    add(
+        "--model-type",
+        default="bpe",
+        choices=["bpe", "unigram"],
+        help="SentencePiece's algorithm (default: bpe)",
+    )
     add(
         "--sample-characters",
         type=positive_int,
@@ -41,6 +56,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train(args: argparse.Namespace) -> None:
     check_vocab_size(args.vocab_size)
+    if args.model_type != "bpe" and "SentencePiece" not in args.tokenizer_type:
+        raise UsageError(
+            f"--model-type {args.model_type} is only for SentencePieceTokenizer.\nRemove it."
+        )
     corpus = Corpus.from_arguments(args)
     with staged_output(args.output_prefix) as stand_in:
         sample = sample_passages(corpus.texts(), args.sample_characters)
@@ -55,6 +74,8 @@ def _train(args: argparse.Namespace) -> None:
         files = {name: f"{stand_in}{suffix}" for name, suffix in suffixes.items()}
         tokenizer = build_tokenizer(argparse.Namespace(tokenizer_type=args.tokenizer_type, **files))
 
+    if corpus.skipped or corpus.passed_over:
+        print(f"Skipped: {corpus.describe_skipped()}")
     if tokenizer.vocab_size < args.vocab_size:
         print(
             f"note: the text fills only {tokenizer.vocab_size:,} of the {args.vocab_size:,} ids "

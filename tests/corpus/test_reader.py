@@ -1,7 +1,4 @@
-import bz2
-import gzip
 import json
-import lzma
 import os
 
 import pytest
@@ -12,16 +9,6 @@ from megatron.errors import UsageError
 
 TEXTS = ["Señora Paz, at dawn.", " one\u2028line\x85still\x0c ", "😀 last"]
 JSONL = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="corpus.txt", **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return list(Corpus([str(path)], **options).texts())
-
-    return read
 
 
 @pytest.mark.parametrize("lines", [TEXTS, JSONL])
@@ -60,17 +47,12 @@ def test_prose_that_resembles_data_is_still_prose(read, content):
     [
         ('{"text": "cut of\n{"text": "b"}', "line 1: not valid JSON"),
         ("{'text': 'a'}\n{'text': 'b'}", "line 1: not valid JSON"),
-        ('{\n  "text": "a"\n}', "line 1: not valid JSON"),
         ('of a record"}\n{"text": "b"}', "line 2 looks like JSON"),
         ('# exported\n{"body": "b"}', "line 2 looks like JSON"),
         ('"a"\n"b"', "line 1 looks like JSON"),
         ("[1, 2]\n[3, 4]", "line 1 looks like JSON"),
-        ('[{"text": "a"}]', "JSON array"),
-        ('[\n  "a"\n]', "JSON array"),
-        ('id,text\n1,"a, b\nc"\n2,d', "table"),
+        ('["Come in"] she said.', "line 1: not valid JSON"),
         ('Export\nid;body\n1;"a; b"\n2;c\n3;d', "table"),
-        ("id, Text\n1, first\n2, second", "table"),
-        ('# Exported\n# Monday\n"id","text"\n1,first', "table"),
         ("Report,,\n,,\nid,body,source\n1,first,web\n2,second,web\n3,third,web", "table"),
         ("1\tfirst one\n2\tsecond one", "table"),
         ("text\nfirst\nsecond", "table"),
@@ -91,13 +73,12 @@ def test_an_extension_raises_doubt(read, name, message):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (gzip.compress(b"a"), {}, "gzip"),
-        (bz2.compress(b"a"), {"encoding": "latin-1", "input_format": "text"}, "bzip2"),
-        (lzma.compress(b"a"), {}, "xz"),
-        ("words".encode("utf-16-le"), {}, "zero bytes"),
+        (b"PK\x03\x04", {"encoding": "latin-1", "input_format": "text"}, "ZIP"),
+        (b"a.txt".ljust(257, b"\0") + b"ustar\0", {}, "tar format"),
+        (bytes([7, 0, 1, 0, 65, 0]), {}, "zero bytes"),
         ("words".encode("utf-16-le"), {"encoding": "utf-16"}, "exact --encoding"),
-        (b"fine\n" * 5000 + b"caf\xe9\n", {}, "line 5001, column 4.*\n.*--encoding"),
-        ("a\nb".encode("utf-16")[:-1], {}, "line 2, column 1"),
+        (b"fine\n" * 5000 + b"caf\xe9\n", {}, "line 5001: the bytes after 'caf'.*\n.*--encoding"),
+        ("a\nb".encode("utf-16")[:-1], {}, "line 2: the bytes at the start"),
         (b"a", {"encoding": "klingon"}, "--encoding klingon is unknown"),
         (b"a", {"keys": ["body"]}, "--json-keys body"),
     ],
@@ -121,7 +102,8 @@ def test_a_named_encoding(read, encoding):
         ('{"text": null}', "'text' is null"),
         ('{"text": ["a"]}', "'text' is an array"),
         ("7", "a number, not a JSON object"),
-        pytest.param("[" * 1_000_000, "the JSON is nested too deeply", id="deep"),
+        pytest.param("[" * 1_000_000, "the JSON is nested more than 200", id="very deep"),
+        pytest.param(f'{{"a": {"[" * 200}{"]" * 200}}}', "the JSON is nested more", id="deep"),
     ],
 )
 def test_a_bad_record_names_file_and_line(read, line, message):
@@ -129,17 +111,26 @@ def test_a_bad_record_names_file_and_line(read, line, message):
         read(f"{JSONL[0]}\n\n{line}\n")
 
 
-def test_the_limit_on_a_line(read, monkeypatch):
-    monkeypatch.setattr(_lines, "LONGEST_LINE", 5)
+@pytest.mark.parametrize("block", [3, 100])
+def test_the_limit_on_a_record(read, monkeypatch, block):
+    monkeypatch.setattr(_lines, "LONGEST_RECORD", 5)
+    monkeypatch.setattr(_lines, "_BLOCK", block)
     assert read("12345\n12345") == ["12345"] * 2
-    with pytest.raises(UsageError, match="line 2: longer than 5"):
+    with pytest.raises(UsageError, match="line 2: the record is longer than 5"):
         read("12345\n123456\n")
+    assert read("1\n" + "x" * 50 + "\n2", skip_bad_records=True) == ["1", "2"]
+    with pytest.raises(UsageError, match="line 3: the record is longer than 5"):
+        read("1\n\n123\n456\n", text_unit="paragraph")
 
 
-@pytest.mark.parametrize("name", ["absent.txt", "."])
-def test_a_path_that_is_no_file(tmp_path, name):
-    with pytest.raises(UsageError, match="cannot read --input"):
-        list(Corpus([str(tmp_path / name)]).texts())
+def test_json_at_the_limits(read):
+    nested = "[" * 199 + "9" * 5000 + "]" * 199
+    assert read(f'{{"a": {nested}, "text": "a\tb"}}') == ["a\tb"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark(read, encoding):
+    assert read("\n".join(JSONL).encode(encoding)) == TEXTS
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="pipes have no paths here")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from megatron.data import _cache, blendable_dataset, gpt_dataset
+from megatron.data import _blend_index, _cache, blendable_dataset, gpt_dataset
 from tests.datasets.support import build, counting_documents, plain_samples, texts, write_data
 
 DOCUMENTS = counting_documents([3, 9, 4, 7] * 5)
@@ -55,7 +55,7 @@ def test_a_cached_index_is_not_built_again(data, cache, monkeypatch):
     assert {path.suffix for path in cache.iterdir()} == {".npy"}
     make_read_only(monkeypatch, cache)
     monkeypatch.setattr(gpt_dataset, "build_sample_index", lambda *_: pytest.fail("built"))
-    monkeypatch.setattr(blendable_dataset, "blend_order", lambda *_: pytest.fail("built"))
+    monkeypatch.setattr(_blend_index, "blend_order", lambda *_: pytest.fail("built"))
     assert train_texts("1", data, "2", data) == first
 
 

@@ -193,7 +193,7 @@ def test_a_file_of_any_other_length_is_refused(tmp_path, impl, extension):
     prefix = write_data(tmp_path / "a", DOCUMENTS, impl)
     path = Path(f"{prefix}.{extension}")
     whole = path.read_bytes()
-    for changed in [whole + bytes(4), *(whole[:length] for length in range(len(whole)))]:
+    for changed in [whole + bytes(8), *(whole[:length] for length in range(len(whole)))]:
         path.write_bytes(changed)
         with pytest.raises(UsageError, match=rf"a\.{extension}"):
             files.open_dataset(prefix)

@@ -44,6 +44,8 @@ def test_v25s_files_byte_for_byte(tmp_path, monkeypatch, command, workers):
     argv = [word.replace("data/", f"{tmp_path}/") for word in command.split()]
     main([*argv, "--workers", str(workers)])
     written = contents(tmp_path)
+    [record] = [name for name in written if name.endswith(".meta.json")]
+    del written[record]
     assert len(written) == 2
     assert written == {name: (REFERENCE / "data" / name).read_bytes() for name in written}
 
@@ -52,7 +54,8 @@ def test_every_v25_flag_with_its_default():
     actions = {action.option_strings[0]: action for action in _parser()._actions}
     for flag in json.loads((REFERENCE / "flags.json").read_bytes())["preprocess_data"]:
         action = actions[flag["name"]]
-        assert (action.default, action.required) == (flag["default"], flag["required"])
+        default = None if flag["name"] == "--workers" else flag["default"]  # changes no output
+        assert (action.default, action.required) == (default, flag["required"])
         assert set(flag["choices"] or ()) <= set(action.choices or ())
 
 
@@ -103,11 +106,33 @@ def test_a_failed_job_leaves_earlier_output_whole(run, tmp_path, capsys, content
     assert contents(tmp_path / "out") == earlier
 
 
+def test_skipping_gives_the_same_files_and_counts_for_any_number_of_workers(
+    run, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(_reader, "_BATCH_CHARACTERS", 200)
+    lines = ['{"text": "1 2"}', '{"text": ""}', "", '{"text', '{"id": 1}', '{"text": "x"}'] * 20
+    results = []
+    for flags in "--workers 1", "--workers 3", "":
+        run("\n".join(lines), f"--skip-bad-records --append-eod {flags}")
+        results.append((contents(tmp_path / "out"), capsys.readouterr().out))
+    assert results[0] == results[1] == results[2]
+    assert items("out/set_text_document") == [[1, 2, 99999]] * 20
+    assert "tokens:    60 " in results[0][1]
+    assert "empty documents 20, blank lines 20, bad records 60" in results[0][1]
+
+
+def test_a_tokenizer_that_cannot_end_documents_names_the_flag(run, capsys):
+    flags = f"--tokenizer-type BertWordPieceCase --vocab-file {REFERENCE}/tokenizer/vocab.txt"
+    with pytest.raises(SystemExit, match="1"):
+        run("Words.", f"{flags} --append-eod")
+    assert "--tokenizer-type BertWordPieceCase has no end-of-doc" in capsys.readouterr().err
+
+
 def test_a_job_replaces_earlier_output(run, tmp_path):
     run("5 6")
     run("7")
     assert np.fromfile(tmp_path / "out/set_text_document.bin", np.int32).tolist() == [7]
-    assert len(contents(tmp_path / "out")) == 2
+    assert len(contents(tmp_path / "out")) == 3
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")

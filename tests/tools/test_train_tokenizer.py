@@ -1,7 +1,9 @@
+import json
 import random
 from argparse import Namespace
 
 import pytest
+import tokenizers
 
 from megatron.tokenizer import build_tokenizer
 from megatron.tools.train_tokenizer import main
@@ -53,6 +55,47 @@ def test_any_text_gives_a_tokenizer(train, capsys, text, model_type):
     assert tokenizer.detokenize(tokenizer.tokenize(text)) == text
     assert tokenizer.vocab_size <= 2048
     assert ("note:" in capsys.readouterr().out) == (tokenizer.vocab_size < 2048)
+
+
+def train_files(folder, kind, source=REFERENCE / "corpus.jsonl"):
+    main(
+        f"--input {source} --output-prefix {folder}/t --vocab-size 400 --tokenizer-type {kind}".split()
+    )
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_byte_level_bpe(tmp_path, capfd):
+    assert train_files(tmp_path, "GPT2BPETokenizer") == train_files(tmp_path, "GPT2BPETokenizer")
+    vocab, merges = f"{tmp_path}/t-vocab.json", f"{tmp_path}/t-merges.txt"
+    flags = Namespace(tokenizer_type="GPT2BPETokenizer", vocab_file=vocab, merge_file=merges)
+    tokenizer, text = build_tokenizer(flags), CORPUS[:5000] + AWKWARD
+    assert (tokenizer.vocab_size, tokenizer.eod) == (400, 399)
+    assert (
+        tokenizer.tokenize(text) == tokenizers.ByteLevelBPETokenizer(vocab, merges).encode(text).ids
+    )
+    assert tokenizer.detokenize(tokenizer.tokenize(text)) == text
+    assert "warning" not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize("kind", ["BertWordPieceLowerCase", "BertWordPieceCase"])
+def test_wordpiece(tmp_path, kind):
+    assert train_files(tmp_path, kind) == train_files(tmp_path, kind)
+    vocab = f"{tmp_path}/t-vocab.txt"
+    tokenizer = build_tokenizer(Namespace(tokenizer_type=kind, vocab_file=vocab))
+    assert (tokenizer.vocab_size, tokenizer.pad) == (400, 0)
+    text = " ".join(json.loads(line)["text"] for line in CORPUS.splitlines()[:20])
+    peer = tokenizers.BertWordPieceTokenizer(vocab, lowercase="Lower" in kind)
+    ids = tokenizer.tokenize(text)
+    assert ids == peer.encode(text, add_special_tokens=False).ids
+    assert tokenizer.vocab["[UNK]"] not in ids
+    assert len(ids) < len(text) / 2
+
+
+@pytest.mark.parametrize("kind", ["GPT2BPETokenizer", "BertWordPieceCase"])
+def test_more_characters_than_ids(tmp_path, capsys, kind):
+    (tmp_path / "in.txt").write_text(CHINESE, "utf-8")
+    train_files(tmp_path, kind, tmp_path / "in.txt")
+    assert int(capsys.readouterr().out.split("tokenizer with ")[1].split()[0]) <= 400
 
 
 def test_the_end_of_a_long_line_is_learned(train):

@@ -6,11 +6,18 @@ Neither v2.5 nor Megatron-Core writes or reads it, and data without it loads as 
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from megatron.data.indexed_dataset._files import StrPath, open_for_reading, record_file_path
+from megatron.data.indexed_dataset._files import (
+    StrPath,
+    data_file_path,
+    index_file_path,
+    open_for_reading,
+    record_file_path,
+)
 from megatron.errors import UsageError
 
 _VERSION = 1
@@ -25,14 +32,32 @@ class Record:
     tokenizer_files: dict[str, str]
     """Where they were, from the data's folder, by the attribute of `args` that names each."""
     append_eod: bool
-    items: int
-    tokens: int
     idx_crc32: int
     bin_crc32: int
 
-    def write(self, prefix: StrPath) -> None:
-        content = json.dumps({"version": _VERSION, **asdict(self)}, indent=2)
-        Path(record_file_path(prefix)).write_text(content + "\n", encoding="utf-8")
+
+def write_record(
+    prefix: StrPath, tokenizer: dict[str, Any], tokenizer_files: dict[str, str], append_eod: bool
+) -> None:
+    """Describe the finished files with this prefix."""
+    checksums = checksum_of(index_file_path(prefix)), checksum_of(data_file_path(prefix))
+    record = Record(tokenizer, tokenizer_files, append_eod, *checksums)
+    content = json.dumps({"version": _VERSION, **asdict(record)}, indent=2)
+    Path(record_file_path(prefix)).write_text(content + "\n", encoding="utf-8")
+
+
+def relative_paths(files: Mapping[str, str], prefix: StrPath) -> dict[str, str]:
+    """Those of `files` that exist, as the record of the data set `prefix` names them."""
+    folder = os.path.realpath(os.path.dirname(prefix))
+    found = {name: os.path.abspath(path) for name, path in files.items() if os.path.exists(path)}
+    return {name: os.path.relpath(path, folder) for name, path in found.items()}
+
+
+def recorded_paths(record: Record, prefix: StrPath) -> dict[str, str]:
+    """The reverse of `relative_paths`."""
+    folder = os.path.realpath(os.path.dirname(prefix))
+    paths = record.tokenizer_files.items()
+    return {name: os.path.normpath(os.path.join(folder, path)) for name, path in paths}
 
 
 def read_record(prefix: StrPath) -> Record | None:

@@ -1,0 +1,111 @@
+"""From the words of `--input` to a list of files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron.errors import UsageError
+
+STANDARD_INPUT = "-"
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_TEXT_SUFFIXES = (
+    "",
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".csv",
+    ".tsv",
+    ".parquet",
+    ".txt",
+    ".text",
+    ".md",
+)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|_success|_metadata|dataset_infos?|dataset_dict)(\.|$)", re.I
+)
+_OUR_OUTPUT = re.compile(r"\.(bin|idx|meta\.json)$")
+
+
+class Inputs(NamedTuple):
+    files: list[str]
+    passed_over: list[str]
+    """Files in the folders that are not taken for data."""
+
+
+def find_inputs(words: Sequence[str], any_suffix: bool = False) -> Inputs:
+    """Files stay in the order given. Those of a folder or a pattern are sorted by path."""
+    inputs = Inputs([], [])
+    for word in words:
+        matches = [word]
+        if word != STANDARD_INPUT and not os.path.lexists(word) and glob.has_magic(word):
+            matches = glob.glob(os.path.expanduser(word), recursive=True)
+            matches.sort(key=lambda path: Path(path).parts)
+            if "**" in word:  # which has matched what is in the folders too
+                matches = [path for path in matches if not os.path.isdir(path)]
+        before = len(inputs.files)
+        for path in matches:
+            if path == STANDARD_INPUT or not os.path.isdir(path):
+                inputs.files.append(path)
+                continue
+            for file in _files_in(path, ancestors=()):
+                (inputs.files if _is_data(file, any_suffix) else inputs.passed_over).append(file)
+        if len(inputs.files) == before:
+            cause = "has no files of text or data" if matches else "matches no file"
+            raise UsageError(
+                f"--input {word} {cause}.\n"
+                f"A folder gives its files that end in {' '.join(_TEXT_SUFFIXES[1:])}; for others, "
+                f"use a pattern such as 'src/**/*.py'. A relative path starts from {os.getcwd()}."
+            )
+    return inputs
+
+
+def format_suffix(path: str) -> str:
+    """The extension in lower case, or for a compressed file the one before that."""
+    stem, suffix = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if suffix in _COMPRESSED else suffix
+
+
+def size_of(path: str) -> int:
+    """The file's size in bytes; 0 for a pipe."""
+    try:
+        return 0 if path == STANDARD_INPUT else os.path.getsize(path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def unreadable(path: str, error: OSError) -> UsageError:
+    return UsageError(
+        f"cannot read --input {path}: {error.strerror}.\n"
+        f"Check the path; a relative one starts from {os.getcwd()}."
+    )
+
+
+def _files_in(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link that leads back up
+        return
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    for name in names:
+        path = os.path.join(folder, name)
+        if name.startswith((".", "~$")) or name == "__MACOSX" or ".incomplete-" in name:
+            continue
+        if os.path.isdir(path):
+            yield from _files_in(path, (*ancestors, real))
+        else:
+            yield path
+
+
+def _is_data(path: str, any_suffix: bool) -> bool:
+    name = os.path.basename(path)
+    if _ABOUT_THE_DATA.match(name) or _OUR_OUTPUT.search(name):
+        return False
+    suffix = format_suffix(name)
+    # Shards are often numbered after their extension, as in `train.jsonl-00001-of-00128`.
+    return any_suffix or re.sub(r"(\.|-)\d+(-of-\d+)?$", "", suffix) in _TEXT_SUFFIXES

@@ -1,0 +1,188 @@
+"""CSV and TSV. The header is the row that names the wanted columns, and it shows the delimiter."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+from megatron.corpus import _lines
+from megatron.corpus._lines import Line, TextFile, is_blank
+from megatron.corpus._records import Reading, Record, no_such_key
+from megatron.errors import UsageError
+
+DELIMITERS = ",;\t|"
+
+_NO_DELIMITER = "\x1f"  # a single column's, whose rows may hold any of the others
+_LINES_FOR_THE_HEADER = 50
+_QUOTED_BETWEEN_TABS = re.compile(r'(?<![^\n\t])"([^"]*(?:""[^"]*)*)(?:"(?![^\n\t])|\Z)')
+
+
+@dataclass(frozen=True)
+class Header:
+    line_number: int
+    delimiter: str
+    names: list[str]
+    is_spaced: bool
+    """Whether a space follows each delimiter."""
+
+    def columns_of(self, key: str) -> list[int]:
+        """Case counts only if it has to."""
+        exact = [column for column, name in enumerate(self.names) if name == key]
+        return exact or [c for c, name in enumerate(self.names) if name.lower() == key.lower()]
+
+
+def read_table(file: TextFile, reading: Reading) -> Iterator[Record]:
+    if is_blank(file.head):
+        return
+    header = _find_header(file, reading.keys)
+    columns = [header.columns_of(key)[0] for key in reading.keys]
+    lines = file.lines()
+    for _, line in islice(lines, header.line_number - 1):
+        reading.skipped["blank lines" if is_blank(line) else "rows above a header"] += 1
+    next(lines)
+
+    quoting = reading.quoting and not (header.delimiter == "\t" and _has_bare_quotes(file))
+    width = len(header.names)
+    for number, row in _Rows(file, lines, header, quoting):
+        if isinstance(row, UsageError):
+            yield number, row
+        elif all(map(is_blank, row)):
+            reading.skipped["blank lines"] += 1
+        elif [field.strip() for field in row[:width]] == header.names:  # files joined with `cat`
+            reading.skipped["repeated headers"] += 1
+        elif _fits(row, header.names):
+            yield number, [row[column] for column in columns]
+        else:
+            yield (
+                number,
+                UsageError(
+                    f"the row has {len(row)} field(s), and the header has {width}.\n"
+                    f"Put quotes around a field that holds {header.delimiter!r} or a line break."
+                ),
+            )
+
+
+def _fits(row: list[str], names: list[str]) -> bool:
+    """Either may end in delimiters with nothing between them."""
+    return all(map(is_blank, [*row[len(names) :], *names[len(row) :]]))
+
+
+def _find_header(file: TextFile, keys: Sequence[str]) -> Header:
+    lines = file.head.split("\n", _LINES_FOR_THE_HEADER)[:_LINES_FOR_THE_HEADER]
+    rows = [_as_header(number, line, keys) for number, line in enumerate(lines, start=1)]
+    headers = [row for row in rows if all(map(row.columns_of, keys)) and _is_on_top(row, lines)]
+    if len(headers) > 1 and len(headers[0].names) == 1 and _has_rows_like_it(headers[1], lines):
+        del headers[0]  # a title that happens to be the column's name
+    if not headers:
+        widest = max(rows[:10], key=lambda row: sum(map(bool, row.names)))
+        key = next((key for key in keys if not widest.columns_of(key)), keys[0])
+        error = file.fault(lines[widest.line_number - 1]) or no_such_key(
+            key, widest.names, "column"
+        )
+        raise UsageError(
+            f"{file.name}, line {widest.line_number}: {error}\n"
+            "A table needs a header row. If this is plain text, add --input-format text."
+        )
+    for key in keys:
+        if len(headers[0].columns_of(key)) > 1:
+            raise UsageError(
+                f"{file.name}, line {headers[0].line_number}: several columns are named {key!r}.\n"
+                "Rename all but the one that holds the text."
+            )
+    return headers[0]
+
+
+def _as_header(number: int, line: str, keys: Sequence[str]) -> Header:
+    """The line as cut by the delimiter that gives the most keys, and then the most columns."""
+    cuts = []
+    for delimiter in (_NO_DELIMITER, *DELIMITERS):
+        names = [name.strip() for name in _fields(line, delimiter)]
+        is_spaced = line.count(delimiter + " ") >= len(names) - 1 > 0
+        cuts.append(Header(number, delimiter, names, is_spaced))
+    return max(cuts, key=lambda cut: (sum(bool(cut.columns_of(k)) for k in keys), len(cut.names)))
+
+
+def _fields(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return [line]
+
+
+def _is_on_top(header: Header, lines: Sequence[str]) -> bool:
+    """A row under others that are as full is data, even if one of its cells is a key."""
+    above = takewhile(lambda line: not is_blank(line), reversed(lines[: header.line_number - 1]))
+    return all(
+        line.startswith(("#", "sep="))
+        or sum(map(bool, _fields(line, header.delimiter))) < sum(map(bool, header.names))
+        for line in above
+    )
+
+
+def _has_rows_like_it(header: Header, lines: Sequence[str]) -> bool:
+    below = [_fields(line, header.delimiter) for line in lines[header.line_number :] if line]
+    return len(header.names) > 1 and [len(row) for row in below[:1]] == [len(header.names)]
+
+
+def _has_bare_quotes(file: TextFile) -> bool:
+    """Many programs write TSV with no quoting, and then a quote is a character like any other."""
+    bare, needed = file.head.count('"'), 0
+    for field in _QUOTED_BETWEEN_TABS.finditer(file.head):
+        if field[0] != '"' + field[1] or not file.is_all_head:  # closed, or it may yet be
+            bare -= field[0].count('"')
+            needed += any(character in field[1] for character in '"\t\n')
+    return bare > 0 and bare >= needed
+
+
+class _Rows:
+    """The rows under a header. A bad one costs only its first line: the rest are read again."""
+
+    def __init__(
+        self, file: TextFile, lines: Iterator[Line], header: Header, quoting: bool
+    ) -> None:
+        self._file, self._lines, self._header, self._quoting = file, lines, header, quoting
+        self._put_back: deque[Line] = deque()
+        csv.field_size_limit(_lines.LONGEST_RECORD)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str] | UsageError]]:
+        while line := self._next_line():
+            number, text = line
+            if self._quoting and '"' in text:
+                yield number, self._quoted_row(line)
+                continue
+            row = text.split(self._header.delimiter)
+            if self._header.is_spaced:
+                row = [field.lstrip(" ") for field in row]
+            yield number, self._file.fault(text) or row
+
+    def _next_line(self) -> Line | None:
+        return self._put_back.popleft() if self._put_back else next(self._lines, None)
+
+    def _quoted_row(self, first: Line) -> list[str] | UsageError:
+        header, taken = self._header, [first]
+
+        def lines() -> Iterator[str]:
+            yield first[1] + "\n"
+            while line := self._next_line():
+                taken.append(line)
+                yield line[1] + "\n"
+
+        rows = csv.reader(
+            lines(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+        )
+        try:
+            row = next(rows)
+            tabs = {text.count("\t") for _, text in taken}
+            if header.delimiter == "\t" and len(taken) > 1 and tabs == {len(header.names) - 1}:
+                raise csv.Error("a quoted field spans lines that each look like a row")
+        except csv.Error as error:
+            self._put_back.extendleft(reversed(taken[1:]))
+            if "field limit" in str(error):
+                return _lines.too_long()
+            return UsageError(
+                f"the row's quotes do not pair up ({error}).\nDouble each quote inside a quoted "
+                "field. If quotes are plain characters in this file, add --no-quoting."
+            )
+        return self._file.fault("\n".join(text for _, text in taken)) or row

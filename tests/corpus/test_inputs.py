@@ -1,0 +1,100 @@
+"""Folders, patterns, standard input and compression."""
+
+import bz2
+import gzip
+import io
+import lzma
+import sys
+
+import pytest
+
+from megatron.corpus._reader import Corpus
+from megatron.errors import UsageError
+
+LINES = [f'{{"text": "document {number}"}}\n' for number in range(30)]
+TEXTS = [f"document {number}" for number in range(30)]
+
+
+def zstd(data):
+    return pytest.importorskip("zstandard").compress(data)
+
+
+each_compression = pytest.mark.parametrize(
+    "pack", [gzip.compress, bz2.compress, lzma.compress, zstd]
+)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = {
+        "d/b.TXT": b"b",
+        "d/a/wiki_00": b"a",
+        "d/c.CSV.GZ": gzip.compress(b"text\nc"),
+        "d/d.jsonl-00001-of-00002": b'{"text": "d"}',
+        "d/e.py": b"e",
+        "d/README.md": b"about",
+        "d/out_text_document.meta.json": b"{}",
+        "d/.hidden/f.txt": b"hidden",
+        "x[1].txt": b"x",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "empty").mkdir()
+
+
+def texts(*paths, **options):
+    return list(Corpus(paths, **options).texts())
+
+
+def test_a_folder_gives_its_data_in_order_and_names_the_rest(folder, tmp_path):
+    (tmp_path / "d/a/loop").symlink_to(tmp_path / "d")
+    corpus = Corpus(["d"])
+    assert list(corpus.texts()) == ["a", "b", "c", "d"]
+    assert "not data 3 (d/README.md, d/e.py, d/out_" in corpus.describe_skipped()
+    assert "e" in texts("d", input_format="text")
+
+
+def test_patterns(folder):
+    assert texts("d/*.py", "x[1].txt", "**/wiki_*", "d/a*") == ["e", "x", "a", "a"]
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [("absent.txt", "cannot read"), ("d/*.xml", "matches no file"), ("empty", "has no files")],
+)
+def test_a_path_that_gives_nothing_is_refused_before_any_reading(folder, path, message):
+    with pytest.raises(UsageError, match=message):
+        Corpus(["d", path])
+
+
+@each_compression
+def test_compressed_files_and_their_concatenations(read, pack):
+    halves = "".join(LINES[:9]).encode(), "".join(LINES[9:]).encode()
+    assert read(b"".join(map(pack, halves)), "misnamed.txt") == TEXTS
+
+
+@each_compression
+def test_a_cut_off_compressed_file_is_an_error(read, pack):
+    whole = pack("".join(LINES).encode())
+    for length in range(10, len(whole), 3):
+        with pytest.raises(UsageError, match="cut off or damaged"):
+            read(whole[:length], skip_bad_records=True)
+
+
+def test_a_missing_extra_is_named(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "zstandard", None)
+    with pytest.raises(UsageError, match="pip install zstandard"):
+        read(b"\x28\xb5\x2f\xfd....")
+
+
+def test_standard_input(monkeypatch):
+    def pipe(content):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+
+    pipe(gzip.compress("".join(LINES).encode("utf-16")))
+    assert texts("-") == TEXTS
+    pipe(b'{"text": "a"}\n{')
+    with pytest.raises(UsageError, match="standard input, line 2"):
+        texts("-")
