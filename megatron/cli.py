@@ -10,6 +10,8 @@ COMMANDS = {
     "pretrain-gpt": ("pretrain_gpt", "pretrain a GPT model"),
     "pretrain-bert": ("pretrain_bert", "pretrain a BERT model"),
     "preprocess-data": ("megatron.tools.preprocess_data", "turn text into .bin and .idx files"),
+    "merge-datasets": ("megatron.tools.merge_datasets", "join .bin and .idx files"),
+    "inspect-data": ("megatron.tools.inspect_data", "describe data, or show what a step read"),
     "train-tokenizer": ("megatron.tools.train_tokenizer", "train a tokenizer on text"),
     "convert-checkpoint": ("megatron.tools.convert_checkpoint", "change a checkpoint's format"),
     "inspect-checkpoint": ("megatron.tools.inspect_checkpoint", "describe and verify a checkpoint"),

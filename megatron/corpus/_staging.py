@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from megatron.data.indexed_dataset._files import record_file_path
 from megatron.errors import UsageError
 
 
@@ -47,7 +48,10 @@ def _publish(files: list[Path], folder: Path, aside: Path) -> None:
             os.fsync(written.fileno())
     aside.mkdir()
     targets = [folder / file.name for file in files]
-    moves = [(target, aside / target.name) for target in targets if target.is_file()]
+    # The record of earlier token files goes with them, even if the new ones have none.
+    records = [Path(record_file_path(t.with_suffix(""))) for t in targets if t.suffix == ".idx"]
+    old = dict.fromkeys([*targets, *records])
+    moves = [(target, aside / target.name) for target in old if target.is_file()]
     moves += zip(files, targets, strict=True)
 
     begun = []

@@ -9,7 +9,7 @@ goes on where it was.
 import operator
 import os
 from bisect import bisect_right
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex, cast
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
@@ -67,7 +67,9 @@ class Mix(Dataset[Any]):
         stage.size = max(stage.size, end - stage.start, 1)
         now, at_end = self._read_by(consumed), self._read_by(max(end, consumed))
         for member in stage.members:
-            self._streams[member] = self._stream(member, at_end[member])
+            self._streams[member] = stream = self._stream(member, at_end[member])
+            # If the one offered is of another request, let go of it before its index is built.
+            self._datasets[member] = cast(SampledDataset, stream.datasets[0])
         shares = dict(zip(stage.members, stage.weights, strict=True))
         self.shares = [
             Share(

@@ -59,7 +59,7 @@ def test_a_cut_off_array_is_never_taken_for_whole(read):
 
 def test_a_bad_record_of_an_array(read):
     content = '[\n{"text": "a"},\n{"body": "b"},\n7, {"text": "c"}]'
-    with pytest.raises(UsageError, match="line 3: record 2: no key 'text'.*'body'"):
+    with pytest.raises(UsageError, match=r"line 3: record 2: no key 'text'.*'body'"):
         read(content)
     assert read(content, skip_bad_records=True) == ["a", "c"]
 

@@ -1,7 +1,6 @@
 """Writing token files. Ids go straight to the `.bin` file; the index waits in memory."""
 
 import os
-import shutil
 from abc import ABC, abstractmethod
 from array import array
 from pathlib import Path
@@ -13,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from megatron.data.indexed_dataset._files import (
     StrPath,
     data_file_path,
-    open_for_reading,
     record_file_path,
 )
 from megatron.data.indexed_dataset._index import CODE_OF_DTYPE, write_lazy_index, write_mmap_index
@@ -73,9 +71,13 @@ class _Builder(ABC):
                 f"but {self._path} holds {self.dtype}.\n"
                 "Merge only data sets that were made with the same tokenizer."
             )
+        self.add_dataset(other)
+
+    def add_dataset(self, other: TokenReader) -> None:
+        """Append all of `other`, whatever its format. After an error here, abandon the builder."""
         self._check_length(other.sizes.max(initial=0))
-        with open_for_reading(data_file_path(another_file)) as data:
-            shutil.copyfileobj(data, self._data)
+        for ids in other.blocks():
+            self._data.write(self._storable(ids).data)
         self._extend_index(other.sizes, document_ends=other.doc_idx[1:])
 
     def finalize(self, index_file: StrPath) -> None:

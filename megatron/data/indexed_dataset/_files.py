@@ -3,6 +3,8 @@
 import glob
 import mmap
 import os
+import re
+from collections.abc import Sequence
 from typing import BinaryIO
 
 from megatron.errors import UsageError
@@ -10,6 +12,7 @@ from megatron.errors import UsageError
 StrPath = str | os.PathLike[str]
 
 _MOST_SUGGESTIONS = 4
+_ENDING = re.compile(r"\.(bin|idx|meta\.json)$")
 
 
 def index_file_path(prefix_path: StrPath) -> str:
@@ -42,6 +45,25 @@ def describe_missing_files(prefix: StrPath) -> str | None:
     if similar := _prefixes_starting_with(prefix):
         return f"{cause}\nGive the whole name up to the extension: {' or '.join(similar)}"
     return f"{cause}\nGive the path of preprocess_data.py's output, without .bin or .idx."
+
+
+def find_prefixes(words: Sequence[str]) -> list[str]:
+    """The data sets that some prefixes, .bin or .idx files, folders and patterns stand for."""
+    prefixes: list[str] = []
+    for word in words:
+        if not _missing_files(word):
+            prefixes.append(word)
+            continue
+        pattern = os.path.join(glob.escape(word), "*") if os.path.isdir(word) else word
+        paths = (
+            [word] if os.path.isfile(word) else [*glob.glob(pattern), *glob.glob(f"{pattern}.idx")]
+        )
+        found = sorted({_ENDING.sub("", path) for path in paths if _ENDING.search(path)})
+        if not found:
+            raise UsageError(describe_missing_files(word))
+        # A shell turns `shard*` into all the files of each data set.
+        prefixes += [prefix for prefix in found if prefix not in prefixes]
+    return prefixes
 
 
 def open_for_reading(path: str) -> BinaryIO:

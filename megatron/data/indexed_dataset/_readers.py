@@ -3,8 +3,9 @@
 import operator
 import os
 import weakref
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, ClassVar, SupportsIndex, overload
 
 import numpy as np
@@ -21,7 +22,7 @@ from megatron.data.indexed_dataset._index import REBUILD, check_index, read_inde
 from megatron.data.indexed_dataset._record import Record, checksum_of, read_record
 from megatron.errors import UsageError
 
-_WARMUP_BYTES_AT_A_TIME = 1 << 24
+_BYTES_AT_A_TIME = 1 << 24
 
 
 class TokenReader(ABC):
@@ -95,6 +96,24 @@ class TokenReader(ABC):
             )
         return self._read_tokens(self._index.first_token(item) + offset, length)
 
+    def document_bounds(self) -> np.ndarray:
+        """`doc_idx`, with any items after its end as one more document."""
+        table = self.doc_idx if len(self.doc_idx) else np.zeros(1, np.int64)
+        return table if table[-1] == len(self) else np.append(table, len(self))
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All ids in order, in bounded memory. At the end they must match the record's checksum."""
+        path, checksum = data_file_path(self.path), 0
+        with open_for_reading(path) as data:
+            while block := data.read(_BYTES_AT_A_TIME):
+                checksum = zlib.crc32(block, checksum)
+                yield np.frombuffer(block, self.dtype)
+        if self.record is not None and checksum != self.record.bin_crc32:
+            raise UsageError(
+                f"{path} does not match its checksum in {record_file_path(self.path)}: it is "
+                f"damaged, or has been replaced.\n{REBUILD}"
+            )
+
     @abstractmethod
     def _read_tokens(self, start: int, count: int) -> np.ndarray:
         """`count` tokens from token `start` of the `.bin` file on, across the ends of items."""
@@ -154,7 +173,7 @@ class MMapIndexedDataset(TokenReader):
         super().__init__(path)
         if not skip_warmup:
             with open_for_reading(data_file_path(path)) as data:
-                while data.read(_WARMUP_BYTES_AT_A_TIME):
+                while data.read(_BYTES_AT_A_TIME):
                     pass
 
     def _attach(self, data: BinaryIO) -> None:

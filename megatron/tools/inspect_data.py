@@ -1,0 +1,192 @@
+"""Describe and verify token files, or show the samples that a run trained on in one iteration.
+
+inspect_data.py PREFIX... [--document N]
+inspect_data.py --iteration N FLAGS OF THE RUN
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+
+from megatron.corpus._command import add_tokenizer_arguments, positive_int
+from megatron.data._vocabulary import check_ids, check_tokenizer
+from megatron.data.indexed_dataset import MMapIndexedDataset, TokenReader, open_dataset
+from megatron.data.indexed_dataset._files import find_prefixes
+from megatron.data.indexed_dataset._record import recorded_paths
+from megatron.errors import UsageError, short_errors
+from megatron.tokenizer import Tokenizer, build_tokenizer
+
+__all__ = ["main"]
+
+_PREVIEW_TOKENS = 60
+_BAR_WIDTH = 40
+
+
+def _run_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    add = parser.add_argument_group(
+        "one iteration of a run, given that run's flags too"
+    ).add_argument
+    add("--iteration", type=positive_int, metavar="N", help="as in the log, counting from 1")
+    add("--script", choices=["gpt", "bert"], help="(default: by the checkpoint, or the tokenizer)")
+    add(
+        "--data-parallel-size",
+        type=positive_int,
+        metavar="N",
+        help="the run's, where the batches depend on it (default: the checkpoint's)",
+    )
+    add("--json", action="store_true", help="print a line of JSON for each sample, with its ids")
+    return parser
+
+
+def _files_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        parents=[_run_parser()],
+    )
+    add = parser.add_argument
+    add("prefixes", nargs="+", metavar="PREFIX", help="data sets, or folders of them")
+    add("--document", type=int, metavar="N", help="print just this document, counting from 0")
+    add("--no-verify", action="store_true", help="read the index, and not all of the ids")
+    add_tokenizer_arguments(parser, required=False)
+    return parser
+
+
+def _tokenizer(reader: TokenReader, args: argparse.Namespace) -> Tokenizer | None:
+    """The one that the flags name, or else the recorded one if its files are still there."""
+    if args.tokenizer_type or args.vocab_file or args.tokenizer_model or args.vocab_size:
+        tokenizer = build_tokenizer(args)
+        check_tokenizer(reader, tokenizer.identity)
+        return tokenizer
+    if reader.record is None:
+        return None
+    files = recorded_paths(reader.record, reader.path)
+    if not (files and all(map(os.path.exists, files.values()))):
+        return None
+    flags = {**files, "tokenizer_type": reader.record.tokenizer["type"]}
+    try:
+        with redirect_stdout(sys.stderr):
+            tokenizer = build_tokenizer(argparse.Namespace(**flags))
+        check_tokenizer(reader, tokenizer.identity)
+    except UsageError:  # they have changed since
+        return None
+    return tokenizer
+
+
+def _decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    return tokenizer.decode(ids) if hasattr(tokenizer, "decode") else tokenizer.detokenize(ids)
+
+
+def _document(reader: TokenReader, number: int) -> list[np.ndarray]:
+    bounds = reader.document_bounds()
+    if not 0 <= number < len(bounds) - 1:
+        raise UsageError(
+            f"{reader.path} has no --document {number}.\n"
+            f"Its {len(bounds) - 1:,} documents count from 0."
+        )
+    return reader[bounds.item(number) : bounds.item(number + 1)]
+
+
+def _describe(reader: TokenReader, tokenizer: Tokenizer | None, verify: bool) -> None:
+    ends = np.concatenate([[0], np.cumsum(reader.sizes, dtype=np.int64)])
+    lengths = np.diff(ends[reader.document_bounds()])
+    stored = "mmap" if isinstance(reader, MMapIndexedDataset) else "lazy"
+    print(reader.path)
+    print(f"  format:    {stored}, {reader.dtype}")
+    print(f"  tokenizer: {_describe_tokenizer(reader)}")
+    print(f"  documents: {len(lengths):,}")
+    if len(reader) != len(lengths):
+        print(f"  sentences: {len(reader):,}")
+    print(f"  tokens:    {reader.total_tokens:,}")
+    if reader.total_tokens:
+        print(
+            f"  lengths:   {lengths.min():,} to {lengths.max():,}, "
+            f"median {np.median(lengths):,.0f}, mean {lengths.mean():,.1f}"
+        )
+        print(*_histogram(lengths), sep="\n")
+    if verify:
+        print(f"  integrity: {_verify(reader, tokenizer)}")
+    if reader.total_tokens:
+        number = int(np.flatnonzero(lengths)[0])
+        ids = np.concatenate(_document(reader, number))[:_PREVIEW_TOKENS].tolist()
+        how = "" if tokenizer else " (for its text, give the tokenizer's flags)"
+        print(f"  document {number} begins{how}: {_decode(tokenizer, ids)!r}")
+
+
+def _describe_tokenizer(reader: TokenReader) -> str:
+    if (record := reader.record) is None:
+        return "not recorded"
+    ends = f"documents end in {record.tokenizer['eod']}" if record.append_eod else "no --append-eod"
+    return f"{record.tokenizer['type']}, {record.tokenizer['vocab_size']:,} ids, {ends}"
+
+
+def _histogram(lengths: np.ndarray) -> list[str]:
+    """Documents by their number of tokens, with a row for each power of two."""
+    counts = np.bincount(np.frexp(lengths)[1]).tolist()
+    rows = []
+    for bits in range(int(lengths.min()).bit_length(), len(counts)):
+        span = f"{2**bits // 2:,} - {2**bits - 1:,}"
+        bar = "#" * -(-counts[bits] * _BAR_WIDTH // max(counts))
+        rows.append(f"  {span:>25} {counts[bits]:13,} {bar}".rstrip())
+    return rows
+
+
+def _verify(reader: TokenReader, tokenizer: Tokenizer | None) -> str:
+    extremes = np.array([(ids.min(), ids.max()) for ids in reader.blocks()])
+    if not len(extremes):
+        return "the index is whole"
+    recorded = reader.record.tokenizer["vocab_size"] if reader.record else 2**31
+    check_ids(extremes, tokenizer.vocab_size if tokenizer else recorded, reader.path)
+    found = "both files match their checksums" if reader.record else "the index fits the .bin file"
+    return f"{found}; ids run from {extremes.min():,} to {extremes.max():,}"
+
+
+def _inspect_files(args: argparse.Namespace) -> None:
+    for reader in map(open_dataset, find_prefixes(args.prefixes)):
+        tokenizer = _tokenizer(reader, args)
+        if args.document is None:
+            _describe(reader, tokenizer, verify=not args.no_verify)
+            continue
+        for item in _document(reader, args.document):
+            print(_decode(tokenizer, item.tolist()))
+
+
+def _inspect_iteration(args: argparse.Namespace, flags: Sequence[str]) -> None:
+    from megatron.training.replay import replay  # which loads PyTorch
+
+    with redirect_stdout(sys.stderr):
+        samples, tokenizer = replay(flags, args.iteration, args.script, args.data_parallel_size)
+    for sample in samples:
+        text = _decode(tokenizer, sample.ids)
+        if args.json:
+            print(json.dumps({**sample._asdict(), "text": text}))
+        else:
+            origin = f": entry {sample.entry} of {sample.dataset}" if sample.dataset else ""
+            print(f"--- sample {sample.sample}{origin}\n{text}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args, flags = _run_parser().parse_known_args(argv)
+    with short_errors():
+        if args.iteration is not None:
+            _inspect_iteration(args, flags)
+        elif args.script or args.data_parallel_size or args.json:
+            raise UsageError(
+                "--json, --script and --data-parallel-size are for --iteration.\n"
+                "Add that and the run's flags, or remove them."
+            )
+        else:
+            _inspect_files(_files_parser().parse_args(argv))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Join data sets of .bin and .idx files into one, in the order given."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from megatron.corpus._command import clean_stop
+from megatron.corpus._staging import staged_output
+from megatron.data._vocabulary import tokenizer_difference
+from megatron.data.indexed_dataset import (
+    IndexedDatasetBuilder,
+    MMapIndexedDatasetBuilder,
+    data_file_path,
+    index_file_path,
+    open_dataset,
+)
+from megatron.data.indexed_dataset._files import find_prefixes
+from megatron.data.indexed_dataset._record import (
+    Record,
+    recorded_paths,
+    relative_paths,
+    write_record,
+)
+from megatron.errors import UsageError, short_errors
+
+__all__ = ["main"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--input",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="PREFIX",
+        help="prefixes, or folders and patterns, whose data sets are taken in the order of names",
+    )
+    add("--output-prefix", required=True, metavar="PREFIX", help="writes PREFIX.bin and PREFIX.idx")
+    add(
+        "--dataset-impl",
+        default="mmap",
+        choices=["lazy", "cached", "mmap"],
+        help="the output's format; the inputs may have any (default: mmap)",
+    )
+    return parser
+
+
+def _merge(prefixes: Sequence[str], output_prefix: str, impl: str) -> None:
+    # Each is opened twice, so that thousands can be merged with few files open.
+    dtypes, records = set(), {}
+    for reader in map(open_dataset, prefixes):
+        dtypes.add(reader.dtype)
+        records[reader.path] = reader.record
+    described = _check_agreement(records)
+
+    kind = MMapIndexedDatasetBuilder if impl == "mmap" else IndexedDatasetBuilder
+    dtype = np.result_type(*dtypes, *([] if impl == "mmap" else [np.int32]))
+    with (
+        staged_output(output_prefix) as stand_in,
+        closing(kind(data_file_path(stand_in), dtype)) as builder,
+    ):
+        for reader in map(open_dataset, prefixes):
+            builder.add_dataset(reader)
+            print(f"  {reader.path}: {reader.total_tokens:,} tokens", flush=True)
+        builder.finalize(index_file_path(stand_in))
+        if described is not None:
+            prefix, record = described
+            files = relative_paths(recorded_paths(record, prefix), output_prefix)
+            write_record(stand_in, record.tokenizer, files, record.append_eod)
+
+
+def _check_agreement(records: dict[str, Record | None]) -> tuple[str, Record] | None:
+    """The input whose record holds for all of them, if they all have one."""
+    known = [(prefix, record) for prefix, record in records.items() if record is not None]
+    known.sort(key=lambda each: each[1].tokenizer["digest"] is None)  # bare ids say the least
+    for prefix, record in known[1:]:
+        first_prefix, first = known[0]
+        difference = tokenizer_difference(first.tokenizer, record.tokenizer, first.append_eod)
+        if record.append_eod != first.append_eod:
+            raise UsageError(
+                f"only one of {first_prefix} and {prefix} was made with --append-eod.\n"
+                "Preprocess both in the same way."
+            )
+        if difference:
+            raise UsageError(
+                f"{first_prefix} and {prefix} were made with different tokenizers: {difference}.\n"
+                "Preprocess both with the same one."
+            )
+    if unknown := [prefix for prefix, record in records.items() if record is None]:
+        print(
+            f"warning: {len(unknown)} input(s), such as {unknown[0]}, have no record of their "
+            "tokenizer, so that is not checked, and the output has none."
+        )
+        return None
+    return known[0]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    with short_errors(), clean_stop():
+        prefixes = find_prefixes(args.input)
+        output = os.path.realpath(index_file_path(args.output_prefix))
+        # Or a second run of the same command would take in the first one's output.
+        prefixes = [
+            prefix
+            for prefix in prefixes
+            if prefix in args.input or os.path.realpath(index_file_path(prefix)) != output
+        ]
+        if not prefixes:
+            raise UsageError("--input has no data set but the output.\nName the ones to merge.")
+        _merge(prefixes, args.output_prefix, args.dataset_impl)
+        merged = open_dataset(args.output_prefix)
+    print(f"Wrote {args.output_prefix}.bin and .idx")
+    print(f"  documents: {len(merged.document_bounds()) - 1:,}")
+    print(f"  tokens:    {merged.total_tokens:,}")
+    print(f"  use with:  --data-path {shlex.quote(args.output_prefix)}")
+
+
+if __name__ == "__main__":
+    main()

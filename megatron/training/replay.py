@@ -1,0 +1,169 @@
+"""The samples of one iteration, worked out in one process from a run's flags and its last save."""
+
+import importlib
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple
+
+from megatron import storage
+from megatron.arguments.parser import read_command_line
+from megatron.arguments.phases import choose_phase_folders
+from megatron.checkpointing.position import BATCH_SETTINGS, restore_position
+from megatron.checkpointing.starting import phase_of
+from megatron.console import print_rank_0
+from megatron.data.data_samplers import MegatronPretrainingRandomSampler
+from megatron.data.mix import Mix
+from megatron.errors import UsageError
+from megatron.global_vars import (
+    destroy_global_variables,
+    get_args,
+    get_tokenizer,
+    get_tokenizer_size,
+    set_global_variables,
+)
+from megatron.microbatches import build_num_microbatches_calculator
+from megatron.training.data import cyclic_iter
+from megatron.training.data_requests import (
+    DatasetProvider,
+    datasets_for_run,
+    samples_per_epoch,
+    set_length_in_epochs,
+)
+from megatron.training.setup import update_train_iters
+
+_SCRIPT_DEFAULTS = {
+    "gpt": {"tokenizer_type": "GPT2BPETokenizer"},
+    "bert": {"tokenizer_type": "BertWordPieceLowerCase", "model_kind": "bert"},
+}
+
+
+class Sample(NamedTuple):
+    sample: int
+    """Its number in the run, from 0."""
+    dataset: str | None
+    entry: int | None
+    """How many samples of that data set were read before it."""
+    ids: list[int]
+
+
+def replay(
+    argv: Sequence[str], iteration: int, script: str | None, data_parallel_size: int | None
+) -> tuple[list[Sample], Any]:
+    """The iteration's samples, and the run's tokenizer if it has one. No model is built."""
+    flags, _ = read_command_line(argv, None, ignore_unknown_args=False)
+    choose_phase_folders(flags)
+    saved = _last_save(flags)
+    earlier = saved["args"] if saved else {}
+    replicas = data_parallel_size or earlier.get("data_parallel_size")
+    is_sharded = flags.dataloader_type == "cyclic" and flags.data_sharding
+    if replicas is None and (flags.global_batch_size is None or is_sharded):
+        raise UsageError(
+            "this run's batches depend on its number of ranks, and it has no checkpoint to tell "
+            "that.\nAdd --data-parallel-size."
+        )
+    replicas = replicas or getattr(flags, "data_parallel_shard_size", None) or 1
+    is_bert = earlier.get("model_kind") == "bert" or "Bert" in (flags.tokenizer_type or "")
+    script = script or ("bert" if is_bert else "gpt")
+    provider = importlib.import_module(f"pretrain_{script}").train_valid_test_datasets_provider
+
+    ranks = flags.tensor_model_parallel_size * flags.pipeline_model_parallel_size * replicas
+    with _as_first_of(ranks):
+        set_global_variables(None, _SCRIPT_DEFAULTS[script], open_logs=False, argv=argv)
+    try:
+        return _samples(provider, saved, iteration), get_tokenizer_size() and get_tokenizer()
+    finally:
+        destroy_global_variables()
+
+
+def _last_save(flags: Namespace) -> dict[str, Any] | None:
+    """What the run's newest checkpoint says. One that only gave it weights does not count."""
+    places = [(flags.save, None), (None if flags.finetune else flags.load, flags.ckpt_step)]
+    for root, step in places:
+        if root and (checkpoint := storage.open_checkpoint(root, flags.num_attention_heads, step)):
+            with checkpoint:
+                phase = phase_of(Namespace(**checkpoint.metadata["args"]))
+                if not checkpoint.release and phase == phase_of(flags):
+                    print_rank_0(f"> the run's history comes from {checkpoint.folder}")
+                    return checkpoint.metadata
+    return None
+
+
+@contextmanager
+def _as_first_of(ranks: int) -> Iterator[None]:
+    """Let the flags be checked as they were in the run."""
+    before = dict(os.environ)
+    os.environ.update(RANK="0", WORLD_SIZE=str(ranks))
+    try:
+        yield
+    finally:
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        os.environ.update(before)
+
+
+def _samples(
+    provider: DatasetProvider, saved: dict[str, Any] | None, iteration: int
+) -> list[Sample]:
+    args = get_args()
+    if args.train_epochs is not None:
+        set_length_in_epochs(samples_per_epoch(provider))
+    if not (args.train_iters or args.train_samples):
+        raise UsageError(
+            "the order of the samples depends on the run's length.\n"
+            "Add its --train-iters, --train-samples or --train-epochs."
+        )
+    update_train_iters(args)
+    args.iteration = saved["iteration"] if saved else 0
+    if saved:
+        restore_position(saved, in_place=False)
+    if iteration > (last := max(args.train_iters, args.iteration)):
+        raise UsageError(f"the run has no --iteration {iteration}.\nIt ends with {last}.")
+    if any(first <= iteration <= end for first, end in args.skip_train_iteration_range or ()):
+        print_rank_0("note: --skip-train-iteration-range passes over these samples.")
+    train = datasets_for_run(provider)[0]
+    if train is None:
+        raise UsageError("the run has no train data.\nCheck --split.")
+
+    batch, first, size = _place_of(iteration, args)
+    entries: Sequence[int] = range(first, first + size)
+    if args.dataloader_type == "cyclic":
+        entries = _cyclic_entries(len(train), first, size, batch, args.data_sharding)
+    samples = []
+    for number, entry in enumerate(entries, start=first):
+        item = train[entry]
+        ids = item["text"][item["padding_mask"] > 0] if "padding_mask" in item else item["text"]
+        origin = train.origin(entry) if isinstance(train, Mix) else (None, None)
+        samples.append(Sample(number, *origin, ids.tolist()))
+    return samples
+
+
+def _place_of(iteration: int, args: Namespace) -> tuple[Namespace, int, int]:
+    """The batch settings that held for the iteration, its first sample, and its size."""
+    done = consumed = 0
+    batch = Namespace(**{name: getattr(args, name) for name in BATCH_SETTINGS})
+    for earlier in getattr(args, "batch_history", ()):
+        if iteration <= earlier["iteration"]:
+            batch = Namespace(**earlier)
+            break
+        done, consumed = earlier["iteration"], earlier["consumed"]
+    calculator = build_num_microbatches_calculator(batch)
+    while True:
+        calculator.update(consumed, False)
+        size = calculator.get_current_global_batch_size()
+        if done == iteration - 1 or consumed > calculator.ramp_samples:
+            return batch, consumed + (iteration - 1 - done) * size, size
+        done, consumed = done + 1, consumed + size
+
+
+def _cyclic_entries(
+    total: int, first: int, size: int, batch: Namespace, sharding: bool
+) -> list[int]:
+    micro, replicas = batch.micro_batch_size, batch.data_parallel_size
+    samplers = [
+        cyclic_iter(MegatronPretrainingRandomSampler(total, first, micro, rank, replicas, sharding))
+        for rank in range(replicas)
+    ]
+    blocks = islice(zip(*samplers, strict=True), size // (micro * replicas))
+    return [entry for block in blocks for microbatch in block for entry in microbatch]
