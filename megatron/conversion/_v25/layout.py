@@ -71,7 +71,7 @@ class V25Layout:
 
     def _chunk(self, parameters: Collection[str], layers: range, num_layers: int) -> Chunk:
         chunk = {}
-        for name in sorted(parameters, key=names.parameter_order):
+        for name in parameters:
             layer = names.layer_number(name)
             if layer is None:  # the embeddings go with the first layer, the final norm the last
                 layer = 0 if name.startswith(EMBEDDING) else num_layers - 1
@@ -79,7 +79,7 @@ class V25Layout:
                 chunk[names.shift_layer(name, -layers.start)] = name
         if self.pipeline > 1 and layers.stop == num_layers:
             chunk[names.TIED_COPY] = names.WORD_EMBEDDINGS
-        return chunk
+        return {name: chunk[name] for name in sorted(chunk, key=names.parameter_order)}
 
 
 def _check_divides(flag: str, value: int, size: int, what: str) -> None:
