@@ -14,6 +14,7 @@ LONGEST_RECORD = 2**27  # characters; a long novel has 3 million
 
 _BLOCK = 2**20
 _JUDGED_BYTES = 4096
+_STRAY_ZEROS = 0.02
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -143,12 +144,16 @@ def _choose_encoding(name: str, head: bytes, requested: str | None) -> str:
         if head.startswith(mark):
             return encoding
     if requested is None and b"\0" in head:
-        return _unmarked_utf16(name, head)
+        return _guess_despite_zeros(name, head)
     return requested or "utf-8"
 
 
-def _unmarked_utf16(name: str, head: bytes) -> str:
-    """UTF-16 gives itself away if most of its characters are ASCII."""
+def _guess_despite_zeros(name: str, head: bytes) -> str:
+    """UTF-8 may have a stray one. UTF-16 gives itself away if most of its characters are ASCII."""
+    text = head.replace(b"\0", b"").decode("utf-8", "replace").rstrip("\ufffd")
+    is_clean = "\ufffd" not in text and not _CONTROL_CHARACTER.search(text)
+    if is_clean and head.count(b"\0") < _STRAY_ZEROS * len(head):
+        return "utf-8"
     for encoding in ("utf-16-le", "utf-16-be"):
         text = head.decode(encoding, "replace")
         if sum(map(str.isascii, text)) > len(text) / 2 and not _CONTROL_CHARACTER.search(text):

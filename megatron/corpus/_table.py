@@ -72,7 +72,8 @@ def _fits(row: list[str], names: list[str]) -> bool:
 def _find_header(file: TextFile, keys: Sequence[str]) -> Header:
     lines = file.head.split("\n", _LINES_FOR_THE_HEADER)[:_LINES_FOR_THE_HEADER]
     rows = [_as_header(number, line, keys) for number, line in enumerate(lines, start=1)]
-    headers = [row for row in rows if all(map(row.columns_of, keys)) and _is_on_top(row, lines)]
+    named = [row for row in rows if all(map(row.columns_of, keys))]
+    headers = [row for row in named if _is_on_top(row, lines)]
     if len(headers) > 1 and len(headers[0].names) == 1 and _has_rows_like_it(headers[1], lines):
         del headers[0]  # a title that happens to be the column's name
     if not headers:
@@ -81,9 +82,12 @@ def _find_header(file: TextFile, keys: Sequence[str]) -> Header:
         error = file.fault(lines[widest.line_number - 1]) or no_such_key(
             key, widest.names, "column"
         )
+        remedy = "A table needs a header row."
+        if named:
+            remedy = f"If line {named[0].line_number} is the header, remove the rows above it."
         raise UsageError(
             f"{file.name}, line {widest.line_number}: {error}\n"
-            "A table needs a header row. If this is plain text, add --input-format text."
+            f"{remedy} If this is plain text, add --input-format text."
         )
     for key in keys:
         if len(headers[0].columns_of(key)) > 1:
@@ -113,12 +117,9 @@ def _fields(line: str, delimiter: str) -> list[str]:
 
 def _is_on_top(header: Header, lines: Sequence[str]) -> bool:
     """A row under others that are as full is data, even if one of its cells is a key."""
-    above = takewhile(lambda line: not is_blank(line), reversed(lines[: header.line_number - 1]))
-    return all(
-        line.startswith(("#", "sep="))
-        or sum(map(bool, _fields(line, header.delimiter))) < sum(map(bool, header.names))
-        for line in above
-    )
+    above = [line for line in lines[: header.line_number - 1] if not line.startswith(("#", "sep="))]
+    filled = [sum(not is_blank(f) for f in _fields(line, header.delimiter)) for line in above]
+    return all(count < sum(map(bool, header.names)) for count in takewhile(bool, filled[::-1]))
 
 
 def _has_rows_like_it(header: Header, lines: Sequence[str]) -> bool:

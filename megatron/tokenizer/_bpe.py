@@ -23,8 +23,10 @@ _BYTES = [bytes([value]) for value in range(256)]
 
 # `(?:\s{256})*\s{1,256}` matches what `\s+` does, but keeps one backtracking entry for every 256
 # characters. With one for each, tiktoken overflows its stack on a million spaces.
+# The first group needs no backtracking, so tiktoken runs it as one automaton, which is much faster
+# than trying its alternatives in turn.
 _PIECE = (
-    r"'(?:[stmd]|re|ve|ll)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++"
+    r"(?:'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)"
     r"|(?:\s{256})*\s{1,256}(?!\S)|\s"
 )
 

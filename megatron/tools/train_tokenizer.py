@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
         "--output-prefix",
         required=True,
         metavar="PREFIX",
-        help="the files are PREFIX.model, PREFIX-vocab.json and PREFIX-merges.txt, or PREFIX-vocab.txt",
+        help="writes PREFIX.model, PREFIX-vocab.json and PREFIX-merges.txt, or PREFIX-vocab.txt",
     )
     add(
         "--vocab-size",

@@ -79,6 +79,7 @@ def test_tables_as_the_csv_module_writes_them(read, texts, delimiter, quoting):
         'Text\n\nid,text\n1,"one, two"\n2,three',
         '"id", "Text"\n1, "one, two"\n2, three',
         "text\none, two\nthree",
+        'Report\n""\ntext\n"one, two"\nthree',
         'text\n"one, two"\nthree\n\x1a',
         ',text\r\r\n0,"one, two"\r\r\n1,three\r\r\n',
         'id,text\n1,"one, two"\n\ufeffid,text\n2,three\n',
@@ -112,7 +113,7 @@ def test_quotes_that_may_have_swallowed_a_row(read):
     ("content", "message"),
     [
         ("id,body\n1,a", "line 1: no column 'text'; the columns there are: 'id', 'body'"),
-        ("id,kind,body\n1,text,a\n2,image,b", "no column 'text'"),
+        ("id,kind,body\n1,text,a\n2,image,b", "(?s)no column 'text'.*If line 2 is the header"),
         ("text,text\na,b", "several columns"),
         ("id,text\n1,a\n2,b, c", "line 3: the row has 3 field"),
         ("id,text,tag\n1,cut", "line 2: the row has 2 field"),

@@ -128,6 +128,10 @@ def test_json_at_the_limits(read):
     assert read(f'{{"a": {nested}, "text": "a\tb"}}') == ["a\tb"]
 
 
+def test_a_stray_zero_byte_is_kept(read):
+    assert read("word " * 20 + "\0") == ["word " * 20 + "\0"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_without_a_mark(read, encoding):
     assert read("\n".join(JSONL).encode(encoding)) == TEXTS
