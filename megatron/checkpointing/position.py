@@ -65,7 +65,7 @@ def restore_data_order(args: Namespace, saved: dict[str, Any]) -> None:
     saved_args = saved["args"]
     for name in ("data_fingerprints", "data_requests", "data_position"):
         setattr(args, name, saved_args.get(name))
-    args.earlier_data_path = saved_args.get("data_path")
+    args.earlier_data_path = saved_args.get("data_path") or saved_args.get("train_data_path")
     if not args.data_requests and all(saved_args.get(name) is not None for name in _REQUEST_FLAGS):
         args.data_requests = [samples_requested(Namespace(**saved_args))]
 
@@ -81,8 +81,6 @@ def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
     names = ["seed", "seq_length", "dataloader_type"]
     if not (args.data_fingerprints and args.data_fingerprints["train"]):
         names.append("split")  # otherwise the data itself is compared, once it is open
-        if args.dataloader_type == "cyclic" or _paths(saved) != _paths(vars(args)):
-            names.append("data_path")
     remedy = ""
     if args.dataloader_type == "cyclic":
         names.append("data_sharding")
@@ -92,12 +90,6 @@ def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
     changed = [name for name in names if name in saved and saved[name] != getattr(args, name)]
     if changed:
         warn_of_another_order(", ".join(changed), remedy)
-
-
-def _paths(flags: dict[str, Any]) -> list[Any]:
-    """`--data-path` without its weights."""
-    entries = flags.get("data_path") or []
-    return entries[1::2] or entries
 
 
 def warn_of_another_order(what: str, remedy: str = "") -> None:

@@ -32,6 +32,7 @@ def add_tokenizer_arguments(parser: ArgumentParser, required: bool) -> None:
         help="SentencePiece's .model file, or a Hugging Face tokenizer's folder or name on the hub",
     )
     add("--vocab-size", type=positive_int, metavar="N", help="NullTokenizer's number of ids")
+    add("--eod-token", metavar="TOKEN", help="ends a document, in place of the tokenizer's own")
 
 
 @contextmanager

@@ -27,7 +27,9 @@ _TEXT_SUFFIXES = (
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|_success|_metadata|dataset_infos?|dataset_dict)(\.|$)", re.I
 )
-_OUR_OUTPUT = re.compile(r"\.(bin|idx|meta\.json)$")
+_TOKENS_OR_TOKENIZER = re.compile(
+    r"\.(bin|idx|meta\.json)$|(^|-)(vocab\.(txt|json)|merges\.txt)$|^tokenizer(_config)?\.json$"
+)
 
 
 class Inputs(NamedTuple):
@@ -104,7 +106,7 @@ def _files_in(folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
 
 def _is_data(path: str, any_suffix: bool) -> bool:
     name = os.path.basename(path)
-    if _ABOUT_THE_DATA.match(name) or _OUR_OUTPUT.search(name):
+    if _ABOUT_THE_DATA.match(name) or _TOKENS_OR_TOKENIZER.search(name):
         return False
     suffix = format_suffix(name)
     # Shards are often numbered after their extension, as in `train.jsonl-00001-of-00128`.

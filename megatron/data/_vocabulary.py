@@ -36,7 +36,7 @@ def tokenizer_difference(
     if first["digest"] and second["digest"] and first["digest"] != second["digest"]:
         return "they give the same text different ids"
     if with_eod and first["eod"] != second["eod"]:
-        return f"they end a document with {first['eod']} and with {second['eod']}"
+        return f"they end a document with {first['eod']} and with {second['eod']} (--eod-token)"
     return None
 
 

@@ -34,6 +34,7 @@ class Tokenizer(ABC):
     warnings: Sequence[str] = ()
     #: The files that it was built from, under the names by which a checkpoint carries them.
     files: Mapping[str, bytes] = MappingProxyType({})
+    _chosen_eod: int | None = None
 
     @property
     @abstractmethod
@@ -98,11 +99,18 @@ class Tokenizer(ABC):
     @property
     def eod(self) -> int:
         """The id that ends a document."""
-        raise UnsupportedError(
-            f"--tokenizer-type {self.name} has no end-of-document token.\n"
-            "GPT training and --append-eod need GPT2BPETokenizer, SentencePieceTokenizer, "
-            "HuggingFaceTokenizer or NullTokenizer."
-        )
+        return self._own_eod() if self._chosen_eod is None else self._chosen_eod
+
+    def end_documents_with(self, token: str) -> None:
+        if token not in self.vocab:
+            raise UsageError(
+                f"--eod-token {token!r} is not in the vocabulary of {self.name}.\n"
+                "Give one token, spelled as the vocabulary spells it."
+            )
+        self._chosen_eod = self.vocab[token]
+
+    def _own_eod(self) -> int:
+        raise no_eod(f"--tokenizer-type {self.name} has no end-of-document token", "[EOS]")
 
     @property
     def cls(self) -> int:
@@ -139,6 +147,13 @@ class Tokenizer(ABC):
                     "Check that the tokenizer's flags are those that the ids were made with."
                 )
         return ids
+
+
+def no_eod(cause: str, example: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{cause}.\nName a token of its vocabulary to end documents with, as in "
+        f"--eod-token '{example}'."
+    )
 
 
 def without_surrogates(text: str) -> str:

@@ -47,21 +47,22 @@ class _Kind(NamedTuple):
     build: Callable[..., Tokenizer]
     required: Mapping[str, str | None]
     """Each with its path among the tokenizer's `files`, or None if it is no path."""
-    optional: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ("eod_token",)
 
 
+_WORDPIECE_OPTIONS = ("vocab_extra_ids", "eod_token")
 _KINDS = {
     "BertWordPieceLowerCase": _Kind(
-        partial(_wordpiece, lower_case=True), {"vocab_file": "vocab.txt"}, ("vocab_extra_ids",)
+        partial(_wordpiece, lower_case=True), {"vocab_file": "vocab.txt"}, _WORDPIECE_OPTIONS
     ),
     "BertWordPieceCase": _Kind(
-        partial(_wordpiece, lower_case=False), {"vocab_file": "vocab.txt"}, ("vocab_extra_ids",)
+        partial(_wordpiece, lower_case=False), {"vocab_file": "vocab.txt"}, _WORDPIECE_OPTIONS
     ),
     "GPT2BPETokenizer": _Kind(_gpt2, {"vocab_file": "vocab.json", "merge_file": "merges.txt"}),
     "SentencePieceTokenizer": _Kind(_sentencepiece, {"tokenizer_model": "tokenizer.model"}),
     "GPTSentencePieceTokenizer": _Kind(_sentencepiece, {"tokenizer_model": "tokenizer.model"}),
     "HuggingFaceTokenizer": _Kind(_huggingface, {"tokenizer_model": "."}),
-    "NullTokenizer": _Kind(_null, {"vocab_size": None}),
+    "NullTokenizer": _Kind(_null, {"vocab_size": None}, ()),
 }
 _SETTINGS = sorted({name for kind in _KINDS.values() for name in (*kind.required, *kind.optional)})
 
@@ -95,7 +96,10 @@ def build_tokenizer(args: Namespace) -> Tokenizer:
         )
 
     used = {name: given.pop(name) for name in (*kind.required, *kind.optional) if name in given}
+    eod_token = used.pop("eod_token", None)
     tokenizer = kind.build(**used)
+    if eod_token is not None:
+        tokenizer.end_documents_with(eod_token)
     args.padded_vocab_size = _padded_size(tokenizer.vocab_size, args)
 
     for name, value in given.items():

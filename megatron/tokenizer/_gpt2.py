@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron.errors import UsageError
-from megatron.tokenizer._base import Tokenizer, UnsupportedError, without_surrogates
+from megatron.tokenizer._base import Tokenizer, no_eod, without_surrogates
 from megatron.tokenizer._bpe import Merge, PlainEngine, build_engine
 from megatron.tokenizer._files import decode, read_bytes
 
@@ -62,13 +62,9 @@ class GPT2BPETokenizer(Tokenizer):
     def vocab(self) -> dict[str, int]:
         return self._vocab
 
-    @property
-    def eod(self) -> int:
+    def _own_eod(self) -> int:
         if _END_OF_TEXT not in self._vocab:
-            raise UnsupportedError(
-                f"--vocab-file {self._vocab_file} has no {_END_OF_TEXT} to end documents with.\n"
-                f'Add the entry "{_END_OF_TEXT}": {self.vocab_size} to it.'
-            )
+            raise no_eod(f"--vocab-file {self._vocab_file} has no {_END_OF_TEXT}", "</s>")
         return self._vocab[_END_OF_TEXT]
 
     def tokenize(self, text: str) -> list[int]:

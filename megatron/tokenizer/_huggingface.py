@@ -7,7 +7,7 @@ from typing import Any, SupportsInt
 import tokenizers
 
 from megatron.errors import UsageError
-from megatron.tokenizer._base import Tokenizer, UnsupportedError, without_surrogates
+from megatron.tokenizer._base import Tokenizer, no_eod, without_surrogates
 from megatron.tokenizer._huggingface_files import CONFIG, DEFINITION, json_object, special_token
 
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -34,7 +34,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The engine's own pickle forgets `encode_special_tokens`.
-        return type(self), (self._source, self.files)
+        return type(self), (self._source, self.files), {"_chosen_eod": self._chosen_eod}
 
     @cached_property
     def vocab_size(self) -> int:
@@ -44,15 +44,15 @@ class HuggingFaceTokenizer(Tokenizer):
     def vocab(self) -> dict[str, int]:
         return self._engine.get_vocab(with_added_tokens=True)
 
+    def _own_eod(self) -> int:
+        return self._configured_eos
+
     @cached_property
-    def eod(self) -> int:
+    def _configured_eos(self) -> int:
         token = special_token(self._source, self.files, "eos_token")
         if token is None or token not in self.vocab:
             cause = "names no EOS token" if token is None else f"lacks its EOS token {token!r}"
-            raise UnsupportedError(
-                f"--tokenizer-model {self._source} {cause}, which is needed to end documents.\n"
-                f'Set "eos_token" in its {CONFIG} to a token of its vocabulary.'
-            )
+            raise no_eod(f"--tokenizer-model {self._source} {cause}", "[SEP]")
         return self.vocab[token]
 
     def tokenize(self, text: str) -> list[int]:

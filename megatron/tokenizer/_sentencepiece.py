@@ -7,7 +7,7 @@ from typing import SupportsInt
 import sentencepiece
 
 from megatron.errors import UsageError
-from megatron.tokenizer._base import Tokenizer, UnsupportedError, without_surrogates
+from megatron.tokenizer._base import Tokenizer, no_eod, without_surrogates
 from megatron.tokenizer._files import read_bytes
 
 
@@ -36,14 +36,9 @@ class SentencePieceTokenizer(Tokenizer):
     def vocab(self) -> dict[str, int]:
         return {self._model.id_to_piece(index): index for index in range(self.vocab_size)}
 
-    @property
-    def eod(self) -> int:
+    def _own_eod(self) -> int:
         if self._model.eos_id() < 0:
-            raise UnsupportedError(
-                f"--tokenizer-model {self._model_file} has no EOS token to end documents with.\n"
-                "GPT training and --append-eod need a --tokenizer-model that has one, such as "
-                "those of tools/train_tokenizer.py."
-            )
+            raise no_eod(f"--tokenizer-model {self._model_file} has no EOS token", "<s>")
         return self._model.eos_id()
 
     def tokenize(self, text: str) -> list[int]:

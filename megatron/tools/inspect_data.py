@@ -8,14 +8,14 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import numpy as np
 
 from megatron.corpus._command import add_tokenizer_arguments, positive_int
-from megatron.data._vocabulary import check_ids, check_tokenizer
+from megatron.data._vocabulary import check_ids, check_tokenizer, tokenizer_difference
 from megatron.data.indexed_dataset import MMapIndexedDataset, TokenReader, open_dataset
 from megatron.data.indexed_dataset._files import find_prefixes
 from megatron.data.indexed_dataset._record import recorded_paths
@@ -74,10 +74,10 @@ def _tokenizer(reader: TokenReader, args: argparse.Namespace) -> Tokenizer | Non
     try:
         with redirect_stdout(sys.stderr):
             tokenizer = build_tokenizer(argparse.Namespace(**flags))
-        check_tokenizer(reader, tokenizer.identity)
-    except UsageError:  # they have changed since
+    except UsageError:
         return None
-    return tokenizer
+    has_changed = tokenizer_difference(reader.record.tokenizer, tokenizer.identity, with_eod=False)
+    return None if has_changed else tokenizer
 
 
 def _decode(tokenizer: Any, ids: Sequence[int]) -> str:
@@ -174,9 +174,19 @@ def _inspect_iteration(args: argparse.Namespace, flags: Sequence[str]) -> None:
             print(f"--- sample {sample.sample}{origin}\n{text}")
 
 
+@contextmanager
+def _until_the_reader_leaves() -> Iterator[None]:
+    """For `| head`."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args, flags = _run_parser().parse_known_args(argv)
-    with short_errors():
+    with short_errors(), _until_the_reader_leaves():
         if args.iteration is not None:
             _inspect_iteration(args, flags)
         elif args.script or args.data_parallel_size or args.json:

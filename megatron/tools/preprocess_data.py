@@ -87,6 +87,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             args.log_interval,
             files,
         )
+    if len(corpus.files) > 1:
+        print(f"Read {len(corpus.files):,} files, from {corpus.files[0]} to {corpus.files[-1]}")
     for output in outputs:
         _print_summary(output, args, corpus)
 

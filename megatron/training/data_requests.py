@@ -86,7 +86,9 @@ def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
 
     before = (getattr(args, "data_fingerprints", None) or {}).get("train")
     args.data_fingerprints = {"train": _fingerprint(train), "valid": _fingerprint(valid)}
-    is_other_data = bool(earlier) and before not in (None, args.data_fingerprints["train"])
+    is_other_data = bool(earlier) and (
+        before != args.data_fingerprints["train"] if before else _has_another_data_path(args)
+    )
     consumed = args.consumed_train_samples
     end = max(args.train_samples or train_samples_needed(args), consumed)
     is_ours = bool(members_of(train))
@@ -130,12 +132,16 @@ def _mix(train: Any, end: int, is_other_data: bool) -> Mix:
     return mix
 
 
+def _has_another_data_path(args: Namespace) -> bool:
+    earlier = getattr(args, "earlier_data_path", None)
+    return bool(earlier) and earlier != (args.data_path or args.train_data_path)
+
+
 def _position_from_flags(args: Namespace) -> Position | None:
     """For a checkpoint with no position of its own, such as v2.5's, that had another mix."""
-    data_path = getattr(args, "earlier_data_path", None)
-    if not data_path or data_path == args.data_path:
+    if not _has_another_data_path(args):
         return None
-    prefixes, shares = parse_data_path(data_path)
+    prefixes, shares = parse_data_path(args.earlier_data_path)
     request = args.data_requests[0][0]
     if len(prefixes) == 1 and shares is None:
         return Position.first([Entry(prefixes[0], None, [request])], [1.0], 0)

@@ -134,8 +134,8 @@ def _samples(
     for number, entry in enumerate(entries, start=first):
         item = train[entry]
         ids = item["text"][item["padding_mask"] > 0] if "padding_mask" in item else item["text"]
-        origin = train.origin(entry) if isinstance(train, Mix) else (None, None)
-        samples.append(Sample(number, *origin, ids.tolist()))
+        path, place = train.origin(entry) if isinstance(train, Mix) else (None, None)
+        samples.append(Sample(number, path, place, ids.tolist()))
     return samples
 
 

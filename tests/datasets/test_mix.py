@@ -129,3 +129,12 @@ def test_each_split_may_have_data_of_its_own(paths, flags, tmp_path):
     flags.train_data_path = [paths[0], write_data(tmp_path / "tiny", [[1]])]
     with pytest.raises(UsageError, match=r"With --train-data-path, the train split of .*tiny"):
         build()
+
+
+def test_a_place_beyond_32_bits(paths):
+    far = 2**33
+    entries = [{"path": paths[0], "identity": None, "requests": [REQUEST]}]
+    stages = [{"start": far, "size": 0, "members": [0], "weights": [1.0], "read": [3]}]
+    stored = json.dumps({"version": 1, "entries": entries, "stages": stages})
+    mix, _ = start(paths, {0: 1, 1: 1}, stored, far + 2, far + 9)
+    assert [mix.origin(far + n) for n in (2, 3)] == [(paths[0], 5), (paths[1], 0)]

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 
 from megatron.corpus import _reader
 from megatron.data.indexed_dataset import MMapIndexedDataset
@@ -12,6 +13,7 @@ from megatron.tools.preprocess_data import _parser, main
 from tests.support.paths import REFERENCE, ROOT
 
 COMMANDS = (REFERENCE / "data/commands.txt").read_text().splitlines()
+WORDPIECES = (REFERENCE / "tokenizer/vocab.txt").read_text("utf-8").splitlines()
 NULL = "--tokenizer-type NullTokenizer --vocab-size 100000"
 
 
@@ -125,7 +127,24 @@ def test_a_tokenizer_that_cannot_end_documents_names_the_flag(run, capsys):
     flags = f"--tokenizer-type BertWordPieceCase --vocab-file {REFERENCE}/tokenizer/vocab.txt"
     with pytest.raises(SystemExit, match="1"):
         run("Words.", f"{flags} --append-eod")
-    assert "--tokenizer-type BertWordPieceCase has no end-of-doc" in capsys.readouterr().err
+    assert "--eod-token '[EOS]'" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="1"):
+        run("Words.", f"{flags} --append-eod --eod-token [END]")
+    assert "'[END]' is not in the vocabulary" in capsys.readouterr().err
+    run("a [SEP]", f"{flags} --append-eod --eod-token [SEP]")
+    [ids], sep = items("out/set_text_document"), WORDPIECES.index("[SEP]")
+    assert (ids.count(sep), ids[-1]) == (1, sep)
+
+
+def test_an_added_token_beyond_16_bits_is_stored_whole(run, tmp_path):
+    engine = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(n): n for n in range(65_400)}, "0")
+    )
+    engine.add_special_tokens([f"<{n}>" for n in range(65_400, 65_537)])
+    engine.save(f"{tmp_path}/tokenizer.json")
+    flags = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model . --eod-token <65536>"
+    run("65399", f"{flags} --append-eod")
+    assert items("out/set_text_document") == [[65399, 65536]]
 
 
 def test_a_job_replaces_earlier_output(run, tmp_path):
@@ -145,6 +164,19 @@ def test_a_terminated_job_leaves_nothing_behind(tmp_path):
         job.terminate()
         assert job.wait() == 143
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.slow
+def test_a_killed_job_leaves_earlier_output_whole(run, tmp_path):
+    run("5 6")
+    flags = f"--input - --output-prefix out/set --workers 1 {NULL}".split()
+    command = [sys.executable, ROOT / "tools/preprocess_data.py", *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as job:
+        job.stdin.write((b"1 " * 500 + b"\n") * 4000)  # returns once most of it has been taken
+        job.kill()
+    [unfinished] = tmp_path.glob("out/set.incomplete-*/new/*.bin")
+    assert unfinished.stat().st_size
+    assert items("out/set_text_document") == [[5, 6]]
 
 
 def test_the_scripts_run_from_anywhere_without_torch(tmp_path):

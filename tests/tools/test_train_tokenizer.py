@@ -58,9 +58,8 @@ def test_any_text_gives_a_tokenizer(train, capsys, text, model_type):
 
 
 def train_files(folder, kind, source=REFERENCE / "corpus.jsonl"):
-    main(
-        f"--input {source} --output-prefix {folder}/t --vocab-size 400 --tokenizer-type {kind}".split()
-    )
+    flags = f"--vocab-size 400 --tokenizer-type {kind}"
+    main(f"--input {source} --output-prefix {folder}/t {flags}".split())
     return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 

@@ -11,7 +11,7 @@ from megatron.errors import UsageError
 from tests.checkpointing.test_resume import in_folder, print_samples, samples_of, twenty_samples
 from tests.datasets.support import counting_documents, plain_samples, write_data
 from tests.support.jobs import ONE_PROCESS, TINY, Layout, train
-from tests.support.paths import REFERENCE, ROOT
+from tests.support.paths import ROOT
 
 slow = pytest.mark.slow
 BASE = TINY.partition("--split")[0].replace("--train-iters 4", "")
@@ -130,8 +130,38 @@ def test_a_run_refuses_data_of_another_tokenizer():
     flags = f"--train-data-path {prefix} --train-iters 1 --seq-length 4"
     with pytest.raises(UsageError, match="was made with another tokenizer"):
         train(flags, base=BASE)
-    files = f"--vocab-file {REFERENCE}/tokenizer/vocab.json --merge-file {REFERENCE}/tokenizer/merges.txt"
-    assert train(
-        f"{flags} {files}",
-        base=BASE.partition("--tokenizer-type")[0] + "--tokenizer-type GPT2BPETokenizer",
-    ).losses
+    assert train(f"{flags} --vocab-size 523", base=BASE).losses
+
+
+def wrapped(counts):
+    train = pretrain_gpt.train_valid_test_datasets_provider(counts)[0]
+    return torch.utils.data.ConcatDataset([train]), None, None
+
+
+@slow
+def test_other_weights_inside_a_users_wrapper_are_announced(paths, tmp_path):
+    def run(weight, more=""):
+        flags = f"--train-data-path {weight} {paths[0]} 1 {paths[1]} --train-iters 2"
+        return train(f"{flags} {in_folder(tmp_path)} {more}", base=BASE, datasets=wrapped)
+
+    run(1, "--exit-interval 1")
+    assert "may be repeated or skipped" in run(2).output
+
+
+def on_a_host_of_its_own(counts):
+    """Each rank sees another folder under the one name."""
+    args = pretrain_gpt.get_args()
+    args.data_cache_path += f"/host{args.rank}"
+    return pretrain_gpt.train_valid_test_datasets_provider(counts)
+
+
+@slow
+def test_hosts_need_no_common_disk(paths, tmp_path):
+    flags = f"--train-data-path {paths[0]} {paths[1]} --train-iters 2"
+    apart = train(
+        f"{flags} --data-cache-path {tmp_path}", Layout(data=2), BASE, datasets=on_a_host_of_its_own
+    )
+    assert apart.losses == pytest.approx(train(flags, base=BASE).losses, rel=1e-5)
+    first, second = ({file.name for file in host.iterdir()} for host in tmp_path.iterdir())
+    assert first == second
+    assert len(first) == 8  # three arrays for each data set, and two for the blend

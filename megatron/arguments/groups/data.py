@@ -133,5 +133,14 @@ TOKENIZER = Group(
                 "The number of ids, for NullTokenizer only. The id N - 1 ends a document.",
             )
         ),
+        new(
+            value(
+                "--eod-token",
+                None,
+                "The token that ends a document, in place of the tokenizer's own.",
+                type=str,
+                metavar="TOKEN",
+            )
+        ),
     ),
 )
