@@ -11,8 +11,8 @@ import argparse
 import numpy as np
 import torch
 
+from benchmarks.contenders import compare, has_fast_bf16, print_machine, rate
 from benchmarks.workload import Workload
-from megatron import cpu, device
 from megatron.data.masking import Masker, SpecialTokens, padded_sample
 
 CONTENDERS = {"megatron": "benchmarks.ours_bert", "transformers": "benchmarks.transformers_bert"}
@@ -35,9 +35,7 @@ def batches(work: Workload) -> list[dict[str, torch.Tensor]]:
 
 
 def main() -> None:
-    from benchmarks.__main__ import compare
-
-    fast_bf16 = device.is_accelerator() or cpu.is_native(torch.bfloat16)
+    fast_bf16 = has_fast_bf16()
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--precision", nargs="+", choices=["bf16", "fp32"], default=["bf16"] * fast_bf16 + ["fp32"])
@@ -47,11 +45,14 @@ def main() -> None:
         add(f"--{name.replace('_', '-')}", type=type(default), default=default)
     args = parser.parse_args()
 
+    print_machine()
     for precision in args.precision:
         chosen = {name: getattr(args, name) for name in sizes}
         work = Workload(hidden=768, heads=12, vocab=30522, precision=precision, **chosen)
         print(work, flush=True)
-        compare(work, args.steps, CONTENDERS)
+        jobs = {name: (module, work) for name, module in CONTENDERS.items()}
+        ours, theirs = compare(jobs, args.steps).values()
+        print(f"ratio: {rate(ours) / rate(theirs):.2f}x the samples/s\n")
 
 
 if __name__ == "__main__":

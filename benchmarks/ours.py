@@ -19,16 +19,7 @@ def build(work: Workload) -> Callable[[], float]:
 def build_step(
     work: Workload, script: ModuleType, batches: list[dict[str, Any]], flags: str = ""
 ) -> Callable[[], float]:
-    sys.argv[1:] = f"""
-        --num-layers {work.layers} --hidden-size {work.hidden} --num-attention-heads {work.heads}
-        --seq-length {work.seq_length} --max-position-embeddings {work.seq_length}
-        --micro-batch-size {work.micro_batch}
-        --global-batch-size {work.micro_batch * work.microbatches}
-        --hidden-dropout {work.dropout} --attention-dropout {work.dropout}
-        --tokenizer-type NullTokenizer --vocab-size {work.vocab}
-        --train-iters 1000000 --lr 1e-4 --lr-decay-style constant
-        {"--bf16" if work.precision == "bf16" else ""} {flags}
-    """.split()
+    sys.argv[1:] = f"{work.our_flags} {flags}".split()
     initialize_megatron()
     model, optimizer, schedule = setup_model_and_optimizer(script.model_provider)
     data = cycle(batches)
@@ -36,7 +27,7 @@ def build_step(
     def step() -> float:
         logged, *_ = train_step(script.forward_step, data, model, optimizer, schedule)
         get_args().consumed_train_samples += get_args().global_batch_size
-        return (logged["lm loss"] + logged.get("sop loss", 0)).item()
+        return float(logged.get("lm loss", 0) + logged.get("sop loss", 0))
 
     return step
 

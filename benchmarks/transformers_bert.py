@@ -6,7 +6,7 @@ import torch
 from transformers import BertConfig, BertForPreTraining
 
 from benchmarks.bert import batches
-from benchmarks.transformers_gpt2 import build_step
+from benchmarks.peer import build_step
 from benchmarks.workload import Workload, serve
 
 

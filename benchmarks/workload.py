@@ -1,6 +1,7 @@
 """The job that every contender is given, and how a contender's process is driven."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from megatron import device
+from megatron import cpu, device
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,44 @@ class Workload:
     microbatches: int = 4
     dropout: float = 0.0
     precision: str = "fp32"
+    llama_mlp: int | None = None
+    """The width of a gated MLP, which makes the model a Llama."""
+    query_groups: int | None = None
+    parallel: str | None = None
+    """One of `PARALLEL`, on two ranks that share the step's microbatches."""
+    flags: str = ""
+    """More flags for us. The peers know only `--compile`."""
+
+    @property
+    def ranks(self) -> int:
+        return 2 if self.parallel else 1
+
+    @property
+    def flops_per_token(self) -> float:
+        """Forward and backward, with the causal half of attention and no recomputation."""
+        attention = 2 * self.hidden * (1 + (self.query_groups or self.heads) / self.heads)
+        mlp = 3 * self.llama_mlp if self.llama_mlp else 8 * self.hidden
+        return 6 * self.hidden * (self.layers * (attention + mlp + self.seq_length) + self.vocab)
+
+    @property
+    def our_flags(self) -> str:
+        flags = f"""
+            --num-layers {self.layers} --hidden-size {self.hidden}
+            --num-attention-heads {self.heads} --micro-batch-size {self.micro_batch}
+            --global-batch-size {self.micro_batch * self.microbatches}
+            --seq-length {self.seq_length} --max-position-embeddings {self.seq_length}
+            --hidden-dropout {self.dropout} --attention-dropout {self.dropout}
+            --tokenizer-type NullTokenizer --vocab-size {self.vocab}
+            --train-iters 1000000 --lr 1e-4 --lr-decay-style constant
+            {"--bf16" if self.precision == "bf16" else ""} {PARALLEL.get(self.parallel or "", "")}
+        """
+        if self.llama_mlp:
+            flags += f"""
+                --swiglu --ffn-hidden-size {self.llama_mlp} --normalization RMSNorm
+                --position-embedding-type rope --disable-bias-linear
+                --group-query-attention --num-query-groups {self.query_groups or self.heads}
+            """
+        return f"{flags} {self.flags}"
 
     @property
     def tokens_per_step(self) -> int:
@@ -38,7 +77,18 @@ class Workload:
 MODELS = {
     "gpt2": Workload(layers=12, hidden=768, heads=12, vocab=50257),
     "small": Workload(layers=4, hidden=256, heads=4, vocab=8192),
+    "smollm2": Workload(
+        layers=30, hidden=576, heads=9, vocab=49152, llama_mlp=1536, query_groups=3
+    ),
+    "1.3b": Workload(layers=24, hidden=2048, heads=16, vocab=50257, seq_length=2048, micro_batch=4),
 }
+PARALLEL = {
+    "data": "",
+    "pipeline": "--pipeline-model-parallel-size 2",
+    "tensor": "--tensor-model-parallel-size 2",
+}
+KEEP_PAGES = "keep pages"
+"""Sent in place of an empty line: from this step on, use our allocator setting."""
 
 
 def serve(build: Callable[[Workload], Callable[[], float]]) -> None:
@@ -48,9 +98,12 @@ def serve(build: Callable[[Workload], Callable[[], float]]) -> None:
     """
     replies, sys.stdout = sys.stdout, sys.stderr
     step = build(Workload(**json.loads(sys.argv[1])))
-    for _ in sys.stdin:
+    for line in sys.stdin:
+        if line.strip() == KEEP_PAGES:
+            cpu.keep_freed_pages()
         start = time.perf_counter()
         loss = step()  # a number on the host, so a GPU has finished too
         seconds = time.perf_counter() - start
         reply = {"seconds": seconds, "loss": loss, "peak_bytes": device.peak_memory_bytes()}
         print(json.dumps(reply), file=replies, flush=True)
+    os._exit(0)  # ranks that leave one by one would complain of each other

@@ -54,13 +54,40 @@ def share_cores(ranks_on_host: int) -> int:
         share = min(cores, _quota() or cores) // ranks_on_host
         if hasattr(os, "sched_getaffinity"):
             allowed = len(os.sched_getaffinity(0))
-            # srun binds each task to its own cores. Other launchers pass one set on to all ranks.
-            inherited = True
-            with suppress(OSError):
-                inherited = os.sched_getaffinity(os.getppid()) == os.sched_getaffinity(0)
-            share = min(share, allowed // ranks_on_host if inherited else allowed)
+            share = min(share, allowed // ranks_on_host if _has_launchers_cores() else allowed)
         torch.set_num_threads(max(1, share))
     return torch.get_num_threads()
+
+
+def pin_to_own_cores(local_rank: int, ranks_on_host: int) -> None:
+    """Keep this rank's threads, those to come included, off the cores of the host's other ranks.
+
+    A launcher that has bound the rank, and a user who has chosen the threads, know better.
+    """
+    if ranks_on_host == 1 or not _has_launchers_cores() or _user_chose_threads():
+        return
+    allowed = sorted(os.sched_getaffinity(0), key=_place_of)
+    if share := len(allowed) // ranks_on_host:
+        with suppress(OSError):
+            os.sched_setaffinity(0, allowed[local_rank * share :][:share] or allowed)
+
+
+def _place_of(processor: int) -> tuple[int, ...]:
+    """Sorts the threads of a core, and the cores of a socket, together."""
+    folder = Path(f"/sys/devices/system/cpu/cpu{processor}/topology")
+    with suppress(OSError, ValueError):
+        names = "physical_package_id", "core_id"
+        return *(int((folder / name).read_text()) for name in names), processor
+    return (processor,)
+
+
+def _has_launchers_cores() -> bool:
+    """srun binds each task to its own cores. Other launchers pass one set on to all ranks."""
+    if not hasattr(os, "sched_getaffinity"):
+        return False
+    with suppress(OSError):
+        return os.sched_getaffinity(os.getppid()) == os.sched_getaffinity(0)
+    return True
 
 
 def _quota() -> int | None:

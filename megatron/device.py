@@ -1,5 +1,6 @@
 """The one module that decides which device this process computes on, and that names CUDA."""
 
+import os
 import resource
 import sys
 import time
@@ -36,6 +37,14 @@ def select(local_rank: int) -> None:
     """Take this rank's GPU. With more ranks than GPUs, ranks share them in turn."""
     if is_accelerator():
         torch.cuda.set_device(local_rank % accelerator_count())
+
+
+def use_repeatable_kernels() -> None:
+    """Call this before the first use of a GPU, when cuBLAS and NCCL read their settings."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def name() -> str:

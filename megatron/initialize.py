@@ -67,6 +67,8 @@ def _finish(args: Namespace, show_arguments: bool) -> None:
     if args.local_rank is None:
         args.local_rank = launch.local_rank
     timeout = timedelta(minutes=args.distributed_timeout_minutes)
+    if args.deterministic_mode:
+        device.use_repeatable_kernels()
     if not dist.is_initialized():
         backend = _backend(args, launch)
         device.select(args.local_rank)
@@ -118,6 +120,7 @@ def _prepare_device(args: Namespace, launch: Launch) -> None:
     if not device.is_accelerator():
         cpu.keep_freed_pages()
         where += f", {cpu.share_cores(launch.local_world_size)} thread(s) a rank"
+        cpu.pin_to_own_cores(args.local_rank, launch.local_world_size)
         if args.optimizer_cpu_offload:
             print_rank_0("note: there is no GPU, so --optimizer-cpu-offload has nothing to move.")
         if not cpu.is_native(args.params_dtype):

@@ -34,6 +34,29 @@ def test_ranks_share_the_cores(ranks, quota, own, parents, chosen, threads, monk
     assert cpu.share_cores(ranks) == threads
 
 
+@pytest.mark.parametrize(
+    ("ranks", "parents", "expected"),
+    [
+        (2, 8, [{0, 4, 1, 5}, {2, 6, 3, 7}]),
+        (3, 8, [{0, 4}, {1, 5}, {2, 6}]),
+        (9, 8, []),
+        (2, 16, []),
+    ],
+)
+def test_ranks_get_whole_cores_of_their_own(ranks, parents, expected, monkeypatch):
+    def affinity(pid):
+        return set(range(parents if pid else 8))
+
+    pinned = []
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cpu, "_place_of", lambda processor: (processor % 4, processor))
+    monkeypatch.setattr(os, "sched_getaffinity", affinity, raising=False)
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, own: pinned.append(set(own)), False)
+    for rank in range(ranks):
+        cpu.pin_to_own_cores(rank, ranks)
+    assert pinned == expected
+
+
 def test_a_16_bit_type_is_native_only_with_its_instructions(monkeypatch):
     monkeypatch.setattr(cpu, "capabilities", lambda: {"avx512_bf16": True, "avx512_fp16": False})
     is_native = cpu.is_native.__wrapped__

@@ -56,8 +56,8 @@ def _check_stages(args: Namespace) -> None:
         if len(counts) != ranks * (chunks or 1):
             each = f" with {chunks} chunks a rank" if getattr(args, _CHUNK) else ""
             raise UsageError(
-                f"--pipeline-layers has {len(counts)} count(s), for {show(args, _PIPELINE)}{each}.\n"
-                "Give one for each stage, or to interleave, one for each chunk."
+                f"--pipeline-layers has {len(counts)} count(s), for {show(args, _PIPELINE)}{each}."
+                "\nGive one for each stage, or to interleave, one for each chunk."
             )
         given_counts(args.num_layers, counts)
     if chunks is None:

@@ -28,7 +28,7 @@ _USEFUL = {
     "seed",
     "seq_length",
     "use_checkpoint_args",
-} - {"lazy_mpu_init"}
+} - {"lazy_mpu_init", "pipeline_schedule"}
 
 
 _TRAINING_ONLY = {flag.name for flag in FLAGS if flag.dest not in _USEFUL}

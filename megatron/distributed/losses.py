@@ -1,7 +1,7 @@
 """Means of a job's losses over microbatches and replicas, with the weights that it gave them."""
 
-import zlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any, SupportsFloat
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron import device, mpu
+from megatron.distributed.collectives import from_all_ranks
 from megatron.distributed.gradient_buffer import main_gradient
 from megatron.distributed.reducer import Reducer, scale_
 from megatron.errors import UsageError
@@ -31,36 +32,48 @@ def average_logged(microbatches: Sequence[Mapping[str, Any]]) -> dict[str, Tenso
     """
     if not microbatches:
         return {}
-    names = _names_on_any_replica(list(dict.fromkeys(chain.from_iterable(microbatches))))
-    if not names:
-        return {}
+    own = list(dict.fromkeys(chain.from_iterable(microbatches)))
+    if mpu.get_data_parallel_world_size() == 1:
+        names, totals = own, _totals(own, microbatches)
+    else:
+        names, totals = _totals_over_replicas(own, microbatches)
+    weighted, weight, count = totals.unbind(1)
+    means = dict(zip(names, torch.where(weight != 0, weighted / weight, 0).float(), strict=True))
+    logged = [name for name, times in zip(names, count.tolist(), strict=True) if times]
+    return {name: means[name] for name in (*own, *logged)}
+
+
+def _totals(names: Sequence[str], microbatches: Sequence[Mapping[str, Any]]) -> Tensor:
+    """For each name, a row of Σ weight·value, Σ weight, and how often it was logged."""
     weights = _vector([getattr(logged, "weight", 1.0) for logged in microbatches])
     sums = []
     for name in names:
-        counts = weights * _vector([name in logged for logged in microbatches])
+        present = _vector([name in logged for logged in microbatches])
         values = _vector([_scalar(name, logged.get(name, 0.0)) for logged in microbatches])
-        sums += [torch.where(counts != 0, counts * values, 0).sum(), counts.sum()]
-    totals = torch.stack(sums).view(-1, 2)
-    if mpu.get_data_parallel_world_size() > 1:
-        dist.all_reduce(totals, group=mpu.get_data_parallel_group())
-    means = torch.where(totals[:, 1] != 0, totals[:, 0] / totals[:, 1], 0).float()
-    return dict(zip(names, means, strict=True))
+        counts = weights * present
+        sums += [torch.where(counts != 0, counts * values, 0).sum(), counts.sum(), present.sum()]
+    return _vector(sums).view(-1, 3)
 
 
-def _names_on_any_replica(names: list[str]) -> list[str]:
-    """A job may log a value only for some batches, and the replicas must sum the same table."""
-    replicas = mpu.get_data_parallel_world_size()
-    if replicas == 1:
-        return names
-    # Gathering objects is slow on many ranks, so it is done only if a checksum differs.
-    checksum = zlib.crc32(repr(names).encode())
-    extremes = _vector([checksum, -checksum])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, mpu.get_data_parallel_group())
-    if extremes.sum() == 0:
-        return names
-    gathered: list[Any] = [None] * replicas
-    dist.all_gather_object(gathered, names, mpu.get_data_parallel_group())
-    return list(dict.fromkeys(chain.from_iterable(gathered)))
+def _totals_over_replicas(
+    own: list[str], microbatches: Sequence[Mapping[str, Any]]
+) -> tuple[list[str], Tensor]:
+    """In one reduction, unless some replica has logged a name for the first time."""
+    group = mpu.get_data_parallel_group()
+    names = _agreed_names(group)
+    while True:
+        news = _vector([not set(own) <= set(names)] * 3)
+        table = torch.cat([news[None], _totals(names, microbatches)])
+        dist.all_reduce(table, group=group)
+        if not table[0, 0]:
+            return names, table[1:]
+        names[:] = dict.fromkeys(chain(names, *from_all_ranks(own, group)))
+
+
+@lru_cache(maxsize=1)
+def _agreed_names(group: dist.ProcessGroup) -> list[str]:
+    """All that the replicas have logged so far: each must sum the same table."""
+    return []
 
 
 def _scalar(name: str, value: Any) -> Any:

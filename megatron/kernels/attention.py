@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from megatron import cpu, device
+from megatron.kernels.document_attention import document_attention
 from megatron.kernels.dropout import keep_mask, keep_scale
 from megatron.kernels.masks import AttentionMask
 
@@ -35,23 +36,37 @@ def attention(
     """
     if query.shape[2] == 1 and not (dropout or mask.causal) and torch.is_inference_mode_enabled():
         return _one_query(query, key, value, mask)
-    if (group := query.shape[1] // key.shape[1]) > 1:
-        key, value = (
-            x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value)
-        )
     if mask.blind is not None:
         query = query.masked_fill(mask.blind, 0)  # equal scores, through which no gradient flows
-    if query.is_cpu:
-        # Scores can overflow fp16, and a type that the CPU lacks is faster widened.
-        widen = query.dtype == torch.float16 or not cpu.is_native(query.dtype)
-        dtype = torch.float32 if widen else query.dtype
-        plan = _Plan(query.shape[0], mask.causal, mask.bias(dtype), dropout, seed, keep_scores)
-        output = _BlockedAttention.apply(query.to(dtype), key.to(dtype), value.to(dtype), plan)
-        return output.to(query.dtype)
+    if not query.is_cpu:
+        return _fused_attention(query, key, value, mask, dropout, seed)
+    # Scores can overflow fp16, and a type that the CPU lacks is faster widened.
+    widen = query.dtype == torch.float16 or not cpu.is_native(query.dtype)
+    dtype = torch.float32 if widen else query.dtype
+    plan = _Plan(query.shape[0], mask.causal, mask.bias(dtype), dropout, seed, keep_scores)
+    key, value = (_for_each_head(x, query).to(dtype) for x in (key, value))
+    return _BlockedAttention.apply(query.to(dtype), key, value, plan).to(query.dtype)
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    group = query.shape[1] // x.shape[1]
+    return x if group == 1 else x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, dropout: float, seed: int
+) -> Tensor:
+    by_documents = mask.documents is not None and not dropout  # FlexAttention has no dropout
+    if by_documents and (output := document_attention(query, key, value, mask)) is not None:
+        return output
     bias = mask.bias(query.dtype)
+    # Only the flash kernel shares keys among heads, and it takes neither a bias nor fp32.
+    if bias is not None or query.element_size() > 2:
+        key, value = _for_each_head(key, query), _for_each_head(value, query)
+    is_causal, is_grouped = mask.causal and bias is None, key.shape[1] < query.shape[1]
     with device.seeded(seed) if dropout else nullcontext():
         return F.scaled_dot_product_attention(
-            query, key, value, bias, dropout, is_causal=mask.causal and bias is None
+            query, key, value, bias, dropout, is_causal=is_causal, enable_gqa=is_grouped
         )
 
 
@@ -114,6 +129,12 @@ def _part(x: Tensor, positions: slice) -> Tensor:
     return x[:, positions].contiguous() if x.element_size() == 2 else x[:, positions]
 
 
+def _through_softmax(grad: Tensor, p: Tensor) -> Tensor:
+    if hasattr(torch.ops.aten, "_softmax_backward_data"):  # private, and one pass instead of four
+        return torch.ops.aten._softmax_backward_data(grad, p, -1, p.dtype)
+    return p * (grad - (grad * p).sum(-1, keepdim=True))
+
+
 class _BlockedAttention(torch.autograd.Function):
     """Batched products over blocks of queries, which leave out the keys behind a causal mask.
 
@@ -156,7 +177,7 @@ class _BlockedAttention(torch.autograd.Function):
             grad_p = torch.bmm(grad_rows, _part(v, columns).mT)
             if keep is not None:
                 grad_p.mul_(keep)
-            grad_scores = torch.ops.aten._softmax_backward_data(grad_p, p, -1, p.dtype)
+            grad_scores = _through_softmax(grad_p, p)
             grad_q[:, rows] = torch.bmm(grad_scores, k[:, columns])
             grad_k[:, columns].add_(torch.bmm(grad_scores.mT, q[:, rows]))
         grads = grad_q.mul_(ctx.scales[0]), grad_k, grad_v.mul_(ctx.scales[1])

@@ -69,6 +69,8 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, exchange: InputExchange = NO_EXCHANGE
 ) -> Tensor:
     """`x @ weight.T + bias`, over the last axis of `x`. An exchange may lengthen its first."""
+    if torch.compiler.is_compiling() and exchange is NO_EXCHANGE:
+        return F.linear(x, weight, bias)  # which the compiler fuses with its neighbours
     rows = x.reshape(-1, x.shape[-1])
     # Not under a mere `no_grad`: a pass that is recomputed later must round in the same way.
     if torch.is_inference_mode_enabled():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from megatron.errors import UsageError
 
 @dataclass(frozen=True)
 class _Tag:
-    has_documents: bool
+    documents: Tensor | None
     version: int
     """PyTorch counts a tensor's changes in place. The tag holds only until the next one."""
 
@@ -32,7 +33,7 @@ def causal_mask(length: int, device: torch.device, documents: Tensor | None = No
         mask = torch.ones((1, 1, length, length), dtype=torch.bool, device=device).triu_(1)
         if documents is not None:
             mask = mask | (documents[:, None, :, None] != documents[:, None, None, :])
-    _tags[mask] = _Tag(documents is not None, mask._version)
+    _tags[mask] = _Tag(documents, mask._version)
     return mask
 
 
@@ -46,7 +47,10 @@ class AttentionMask:
     """All that is hidden, or None if `causal` says it all."""
     blind: Tensor | None = None
     """`[..., query, 1]`: the queries that see no key. None if there can be none."""
-    _biases: dict[torch.dtype, Tensor] = field(default_factory=dict)
+    documents: Tensor | None = None
+    """`[batch, position]`: each token's document, if that and `causal` say it all."""
+    forms: dict[Any, Any] = field(default_factory=dict)
+    """What kernels have made of it, for the layers that follow."""
 
     @classmethod
     def of(cls, mask: Tensor, length: int, past: int = 0) -> AttentionMask:
@@ -63,7 +67,9 @@ class AttentionMask:
         hidden = mask[:, :, past:keys, :keys] if mask.shape[2] >= keys else mask[..., :keys]
         tag = _tags.get(mask)
         if tag is not None and tag.version == mask._version and past == 0:
-            return cls(causal=True, hidden=hidden if tag.has_documents else None)
+            if tag.documents is None:
+                return cls(causal=True)
+            return cls(causal=True, hidden=hidden, documents=tag.documents[:, :length])
         hidden = hidden.expand(-1, -1, length, -1)
         return cls(hidden=hidden, blind=hidden.all(-1, keepdim=True))
 
@@ -80,8 +86,8 @@ class AttentionMask:
         """
         if self.hidden is None:
             return None
-        if dtype not in self._biases:
+        if dtype not in self.forms:
             zeros = torch.zeros(self.hidden.shape, dtype=dtype, device=self.hidden.device)
             hidden = self.hidden if self.blind is None else self.hidden & ~self.blind
-            self._biases[dtype] = zeros.masked_fill_(hidden, -torch.inf)
-        return self._biases[dtype]
+            self.forms[dtype] = zeros.masked_fill_(hidden, -torch.inf)
+        return self.forms[dtype]

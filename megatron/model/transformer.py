@@ -77,6 +77,20 @@ def _head_norm(config: TransformerConfig) -> nn.Module:
     )
 
 
+class CoreAttention(nn.Module):
+    """Attention between its projections, on `[s, b, n, d]`."""
+
+    def __init__(self, config: TransformerConfig, number: int) -> None:
+        super().__init__()
+        self.keep_scores = not config.recompute_attention
+        self.dropout = Dropout(config.attention_dropout, f"{number}.scores", split=True)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -> Tensor:
+        q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))  # [b, n, s, d]
+        context = kernels.attention(q, k, v, mask, *self.dropout.draw(), self.keep_scores)
+        return context.permute(2, 0, 1, 3)
+
+
 class ParallelAttention(nn.Module):
     """The rows of `query_key_value` go group by group: its query heads, its key, its value.
 
@@ -89,12 +103,11 @@ class ParallelAttention(nn.Module):
         all_groups = config.num_query_groups or heads
         self.groups = mpu.divide(all_groups, mpu.get_tensor_model_parallel_world_size())
         self.heads_in_group = mpu.divide(heads, all_groups)
-        self.keep_scores = not config.recompute_attention
         has_bias = config.add_bias_linear or config.add_qkv_bias
         self.query_key_value = make.from_residual((heads + 2 * all_groups) * width, has_bias)
         self.q_layernorm = _head_norm(config) if config.qk_layernorm else None
         self.k_layernorm = _head_norm(config) if config.qk_layernorm else None
-        self.attention_dropout = Dropout(config.attention_dropout, f"{number}.scores", split=True)
+        self.core_attention = CoreAttention(config, number)
         self.dense = make.to_residual(heads * width)
 
     def forward(
@@ -103,10 +116,8 @@ class ParallelAttention(nn.Module):
         query, key, value = self._project(x, positions)
         if past is not None:
             key, value = extended(past, key, value)
-        q, k, v = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))  # [b, n, s, d]
-        rate, seed = self.attention_dropout.draw()
-        context = kernels.attention(q, k, v, positions.mask, rate, seed, self.keep_scores)
-        output, _ = self.dense(positions.stream.from_grid(context.permute(2, 0, 1, 3).flatten(2)))
+        context = self.core_attention(query, key, value, positions.mask)
+        output, _ = self.dense(positions.stream.from_grid(context.flatten(2)))
         return output, (key, value)
 
     def _project(self, x: Tensor, positions: Positions) -> tuple[Tensor, Tensor, Tensor]:

@@ -37,20 +37,16 @@ def _broadcast_tensors(
     tensors: list[Tensor] | None, count: int, dtype: torch.dtype
 ) -> list[Tensor]:
     """One broadcast for the shapes, filled up with -1, and one for all the values."""
-    table = torch.full((count, _MAX_AXES), -1)
+    table = torch.full((count, _MAX_AXES), -1, device="cpu")
     for row, tensor in zip(table, tensors or (), strict=False):
         row[: tensor.dim()] = torch.tensor(tensor.shape)
-    shapes = [[n for n in row if n >= 0] for row in _broadcast(table.to(device.current())).tolist()]
+    dist.broadcast(table, group=groups.get_tensor_control_group(), group_src=0)
+    shapes = [[n for n in row if n >= 0] for row in table.tolist()]
     sizes = [prod(shape) for shape in shapes]
     if tensors is None:
         flat = torch.empty(sum(sizes), dtype=dtype, device=device.current())
     else:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-    parts = _broadcast(flat).split(sizes)
+    dist.broadcast(flat, group=groups.get_tensor_model_parallel_group(), group_src=0)
+    parts = flat.split(sizes)
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def _broadcast(tensor: Tensor) -> Tensor:
-    source = groups.get_tensor_model_parallel_src_rank()
-    dist.broadcast(tensor, source, group=groups.get_tensor_model_parallel_group())
-    return tensor

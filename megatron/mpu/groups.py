@@ -42,6 +42,8 @@ def initialize_model_parallel(
     for kind, member_lists in groups.items():
         _make_groups(kind, member_lists, timeout)
     _make_groups("pipeline control", groups["pipeline"], timeout, backend="gloo")
+    if layout.tensor > 1:
+        _make_groups("tensor control", groups["tensor"], timeout, backend="gloo")
     if layout.data > 1:
         _make_groups("gradient", groups["data"], timeout)
     if virtual_pipeline_model_parallel_size_ is not None:
@@ -133,6 +135,11 @@ def get_pipeline_model_parallel_group() -> ProcessGroup:
 def get_pipeline_control_group() -> ProcessGroup:
     """The pipeline's ranks over gloo, for small messages that the host reads without the GPU."""
     return _group("pipeline control")
+
+
+def get_tensor_control_group() -> ProcessGroup:
+    """The tensor ranks over gloo, for the same purpose."""
+    return _group("tensor control")
 
 
 def get_data_parallel_group() -> ProcessGroup:

@@ -41,7 +41,7 @@ class Layout:
         }
 
     def shard_groups(self, size: int) -> dict[str, list[list[int]]]:
-        """The data groups cut into runs of `size`, and the ranks at the same place in their runs."""
+        """The data groups cut into runs of `size`, and the ranks at one place in their runs."""
         runs = np.array(self.groups()["data"]).reshape(-1, self.data // size, size)
         return {
             "shard": runs.reshape(-1, size).tolist(),

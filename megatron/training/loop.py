@@ -8,6 +8,7 @@ from megatron.arguments import check_training_args
 from megatron.arguments.parser import ExtraArgsProvider
 from megatron.checkpointing.saving import claim_save_folder
 from megatron.console import print_rank_0
+from megatron.distributed import wait_for_weights
 from megatron.distributed.collectives import max_over_ranks
 from megatron.global_vars import (
     get_args,
@@ -148,6 +149,7 @@ def train(
             if not progress.is_failing:  # such a save could push out the last good one
                 saves.save_if_due(iteration)
             saves.exit_if_due(iteration)
+    wait_for_weights(model)
     return iteration
 
 

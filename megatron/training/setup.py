@@ -21,6 +21,7 @@ from megatron.global_vars import get_args, get_own_args, get_timers
 from megatron.learning_rates import AnnealingLR
 from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
 from megatron.model import DistributedDataParallel, Float16Module
+from megatron.model.compiling import compile_layers
 from megatron.model.transformer import ParallelTransformer
 from megatron.mpu import groups
 from megatron.mpu.deferred import build_deferred
@@ -58,6 +59,8 @@ def get_model(model_provider_func: ModelProvider) -> list[DistributedDataParalle
     for parameter in nn.ModuleList(chunks).parameters():
         mpu.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     _check_options_apply(args, chunks[0])
+    for module in chunks if args.compile else ():
+        compile_layers(module)
     in_precision = [Float16Module(c, args) if args.fp16 or args.bf16 else c for c in chunks]
     tie_across_stages(chunks)
     wrapped = [DistributedDataParallel(chunk) for chunk in in_precision]

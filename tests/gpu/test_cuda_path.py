@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron import device, kernels, mpu
+from megatron import device, kernels, mpu, schedules
 from megatron.distributed import GradientBuffer
 from megatron.kernels import AttentionMask, VocabShard, loss, plain
+from megatron.kernels.document_attention import document_attention
 from megatron.model import Float16Module
 from tests.kernels.support import DTYPES, MASKS, assert_near, assert_twins, make_mask, randn
 from tests.model.support import batch, gpt, pieces
@@ -160,3 +161,51 @@ def test_a_checkpoint_from_the_gpu_resumes_on_the_cpu(tmp_path):
     train(f"{JOB} --save {tmp_path} --save-interval 2 --exit-interval 2", gpu=True)
     resumed = train(f"{JOB} --load {tmp_path}")
     assert resumed.losses == pytest.approx(cached_train(JOB).losses[2:], rel=1e-4)
+
+
+def test_document_masks_take_flex_attention():
+    mask = AttentionMask.of(make_mask("documents", 139, device.current()), 139)
+    heads = randn(2, 2, 139, 32, dtype=torch.bfloat16).to(device.current())
+    assert document_attention(heads, heads, heads, mask) is not None
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        ("--optimizer-cpu-offload", Layout()),
+        ("--compile", Layout()),
+        ("--use-torch-fsdp2", Layout()),
+        ("--use-torch-fsdp2 --distributed-backend gloo", Layout(data=2)),
+        ("--use-distributed-optimizer --distributed-backend gloo", Layout(data=2)),
+        ("--pipeline-schedule zero-bubble --distributed-backend gloo", Layout(pipeline=2)),
+        ("--sequence-parallel --distributed-backend gloo", Layout(tensor=2)),
+    ],
+    ids=str,
+)
+def test_options_equal_the_cpu(flags, layout):
+    assert_like_the_cpu(train(f"{JOB} {flags}", layout, gpu=True))
+
+
+def forbid_waits_within_a_microbatch():
+    def strict(method):
+        def call(*args):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return method(*args)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        return call
+
+    schedules._Stages.forward = strict(schedules._Stages.forward)
+    schedules._Stages.backward = strict(schedules._Stages.backward)
+
+
+def test_the_host_never_waits_within_a_microbatch():
+    run = train(f"{JOB} {DROPOUT} --bf16", gpu=True, prepare=forbid_waits_within_a_microbatch)
+    assert len(run.losses) == 4
+
+
+def test_deterministic_mode_repeats_a_run_bit_for_bit():
+    first, second = (train(f"{JOB} {DROPOUT} --bf16 --deterministic-mode", gpu=True) for _ in "12")
+    assert_tensors_close(first.weights, second.weights, tolerance=0)

@@ -8,7 +8,7 @@ import torch
 from megatron.errors import UsageError
 from megatron.kernels import AttentionMask, attention, plain
 from megatron.kernels.masks import causal_mask
-from tests.kernels.support import MASKS, PeakBytes, assert_twins, make_mask, randn
+from tests.kernels.support import MASKS, PeakBytes, assert_near, assert_twins, make_mask, randn
 
 module = import_module("megatron.kernels.attention")
 
@@ -127,3 +127,26 @@ def test_recomputed_probabilities_are_not_held(monkeypatch):
     with PeakBytes() as memory:
         output = attention(q, k, v, AttentionMask(causal=True), 0.1, 0)
     assert memory.now <= 4 * output.nbytes
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("kind", MASKS)
+def test_the_route_for_gpus_with_grouped_keys(kind, monkeypatch):
+    """Forward only, which is all that FlexAttention offers on a CPU."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    flex = import_module("megatron.kernels.document_attention")
+    monkeypatch.setattr(flex, "_compiled", lambda: flex_attention)
+    query, key, value = (
+        randn(2, n, 139, 16, dtype=torch.bfloat16, seed=i) for i, n in enumerate((4, 2, 2))
+    )
+    hidden = make_mask(kind, 139)
+    mask = AttentionMask.of(hidden, 139)
+    query = query if mask.blind is None else query.masked_fill(mask.blind, 0)
+    output = import_module("megatron.kernels.attention")._fused_attention(
+        query, key, value, mask, 0.0, 0
+    )
+    repeated = (x.double().repeat_interleave(2, dim=1) for x in (key, value))
+    assert_near(output, plain.attention(query.double(), *repeated, hidden), torch.bfloat16)
+    assert ("blocks" in mask.forms) == (kind == "documents") and not flex._has_failed

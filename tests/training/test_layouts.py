@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 
+import pretrain_gpt
 from megatron.data.gpt_dataset import build_train_valid_test_datasets
 from tests.support.jobs import (
     DROPOUT,
@@ -150,3 +151,13 @@ def test_another_seed_is_another_run():
     weights = first_weights("--seed 7"), first_weights()
     name = "language_model.encoder.layers.3.mlp.dense_h_to_4h.weight"
     assert not torch.equal(weights[0][name], weights[1][name])
+
+
+def forward_step_in_deterministic_mode(data_iterator, model):
+    assert torch.are_deterministic_algorithms_enabled()
+    return pretrain_gpt.forward_step(data_iterator, model)
+
+
+def test_the_cpus_kernels_are_deterministic_as_they_are():
+    run = train(f"{DROPOUT} --deterministic-mode", forward_step=forward_step_in_deterministic_mode)
+    assert run.losses == cached_train(DROPOUT, ONE_PROCESS).losses

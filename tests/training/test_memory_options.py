@@ -161,13 +161,13 @@ def test_fsdp_keeps_the_values_that_a_provider_gives(write):
     ("flags", "split"),
     [
         ("--num-layers 6", "3,3"),
-        ("--num-layers 6 --pipeline-layers auto", "4,2"),
+        ("--num-layers 6 --pipeline-layers auto", "5,1"),
         ("--num-layers 6 --pipeline-layers parameters", "3,3"),
         ("--num-layers 7", "5,2"),
     ],
 )
 def test_the_split_is_printed(flags, split):
-    """The output layer has 512 x 16 weights, and a layer 12 x 16 x 16."""
+    """The output layer has 640 x 16 weights, and a layer 12 x 16 x 16."""
     run = train(f"{flags} --train-iters 1 --global-batch-size 2", Layout(pipeline=2))
     assert f"> layers on each stage: {split}\n" in run.output
 

@@ -52,7 +52,8 @@ PARALLELISM = Group(
                 None,
                 "The layers of each stage, as in 0,4,4,4, where -1 shares out the rest and several "
                 "counts for each rank interleave. Or what to balance: `parameters`, or `auto` for "
-                "computation. If unset, equal stages, or `auto` where the stages do not divide the layers.",
+                "computation. If unset, equal stages, or `auto` where the stages do not divide the "
+                "layers.",
                 type=_layer_split,
                 metavar="SPLIT",
             )

@@ -56,6 +56,19 @@ TRAINING = Group(
                 "microbatches' means.",
             )
         ),
+        new(
+            switch(
+                "--compile",
+                "Run each layer through torch.compile. Meant for GPUs; needs a C compiler.",
+            )
+        ),
+        new(
+            switch(
+                "--deterministic-mode",
+                "Use only kernels that give the same bits in every run, as those for CPUs always "
+                "do. On a GPU that is slower.",
+            )
+        ),
         integer(
             "--seed",
             1234,

@@ -1,0 +1,122 @@
+"""Contenders that take their steps in turn, since the machine's speed drifts."""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks.workload import Workload
+from megatron import cpu, device
+
+ROOT = Path(__file__).parents[1]
+
+
+def has_fast_bf16() -> bool:
+    return device.is_accelerator() or cpu.is_native(torch.bfloat16)
+
+
+def print_machine() -> None:
+    hardware = device.name() if device.is_accelerator() else cpu.capabilities().get("cpu_name")
+    print(
+        f"{hardware}, {torch.get_num_threads()} threads, {'' if has_fast_bf16() else 'no '}native "
+        f"bf16; torch {torch.__version__}, transformers {version('transformers')}\n",
+        flush=True,
+    )
+
+
+def rank_environments(ranks: int) -> list[dict[str, str]]:
+    """What `torchrun` would give each of that many ranks, which talk over loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    job = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
+    job |= {
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    each = (job | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks))
+    return [os.environ | {name: str(value) for name, value in own.items()} for own in each]
+
+
+@dataclass(frozen=True)
+class Step:
+    tokens_per_second: float
+    loss: float
+    peak_mib: float
+    """Of the rank that has needed the most so far."""
+
+
+class Contender:
+    """Processes that take a step when they are told to, and otherwise sleep."""
+
+    def __init__(self, module: str, work: Workload, cleanup: ExitStack, threads: int = 0) -> None:
+        self._tokens = work.tokens_per_step
+        self._log = cleanup.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
+        self._ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", module, json.dumps(asdict(work))],
+                cwd=ROOT,
+                env=environment | ({"OMP_NUM_THREADS": str(threads)} if threads else {}),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                text=True,
+            )
+            for environment in rank_environments(work.ranks)
+        ]
+        for process in self._ranks:
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+
+    def step(self, command: str = "") -> Step:
+        for process in self._ranks:
+            print(command, file=process.stdin, flush=True)
+        replies = [self._reply(process) for process in self._ranks]
+        seconds, peak = (max(reply[key] for reply in replies) for key in ("seconds", "peak_bytes"))
+        return Step(self._tokens / seconds, replies[-1]["loss"], peak / 2**20)
+
+    def _reply(self, process: subprocess.Popen[str]) -> dict[str, float]:
+        if process.stdout and (line := process.stdout.readline()):
+            return json.loads(line)
+        self._log.seek(0)
+        raise SystemExit(f"a contender failed:\n{self._log.read()[-3000:]}")
+
+
+def heat(contenders: Mapping[str, Contender], steps: int) -> dict[str, list[Step]]:
+    rounds = [{name: one.step() for name, one in contenders.items()} for _ in range(steps)]
+    return {name: [taken[name] for taken in rounds] for name in contenders}
+
+
+def rate(steps: list[Step]) -> float:
+    return statistics.median(step.tokens_per_second for step in steps)
+
+
+def print_table(results: Mapping[str, list[Step]]) -> None:
+    titles = "tokens/s", "slowest", "fastest", "peak MiB", "last loss"
+    print(f"{'':24}" + "".join(f"{title:>10}" for title in titles))
+    for name, steps in results.items():
+        each = [step.tokens_per_second for step in steps]
+        figures = "".join(
+            f"{x:10.0f}" for x in (rate(steps), min(each), max(each), steps[-1].peak_mib)
+        )
+        print(f"{name:24}{figures}{steps[-1].loss:10.2f}", flush=True)
+
+
+def compare(jobs: Mapping[str, tuple[str, Workload]], steps: int) -> dict[str, list[Step]]:
+    """Warm up each (module, workload), let them take turns, and print how they did."""
+    with ExitStack() as cleanup:
+        contenders = {name: Contender(*job, cleanup) for name, job in jobs.items()}
+        heat(contenders, 1)
+        results = heat(contenders, steps)
+    print_table(results)
+    return results

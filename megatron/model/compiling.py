@@ -1,0 +1,55 @@
+"""`--compile`: each layer by itself, so that all share one graph and any layout still works."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from megatron import device, mpu
+from megatron.errors import UsageError
+from megatron.model.layers import Dropout
+from megatron.model.transformer import CoreAttention, StageLayers
+
+
+def compile_layers(model: nn.Module) -> None:
+    """Compile the layers of our transformer, or all of a model that has none."""
+    _check_compiler()
+    stacks = [module for module in model.modules() if isinstance(module, StageLayers)]
+    for module in model.modules():
+        if _stays_eager(module):
+            module.forward = MethodType(_uncompiled(type(module).forward), module)
+    for layer in [layer for stack in stacks for layer in stack] if stacks else [model]:
+        layer.forward = torch.compile(layer.forward)
+
+
+def _stays_eager(module: nn.Module) -> bool:
+    """What draws a seed on the host or starts a collective, and our own attention for CPUs."""
+    if isinstance(module, Dropout):
+        return module.p > 0
+    if isinstance(module, CoreAttention):
+        return module.dropout.p > 0 or not device.is_accelerator()
+    is_split = isinstance(module, mpu.ColumnParallelLinear | mpu.RowParallelLinear)
+    communicates = is_split or getattr(module, "split_input", False)
+    return communicates and mpu.get_tensor_model_parallel_world_size() > 1
+
+
+@cache
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One wrapper for all layers, since each other wrapper would be another graph."""
+    return torch.compiler.disable(function)
+
+
+def _check_compiler() -> None:
+    variable, names = (
+        ("CC", ("gcc", "clang")) if device.is_accelerator() else ("CXX", ("g++", "clang++"))
+    )
+    if not os.environ.get(variable) and not any(map(shutil.which, names)):
+        raise UsageError(
+            f"--compile needs {' or '.join(names)}, and neither is on PATH.\n"
+            f"Install one, name another in {variable}, or remove the flag."
+        )
