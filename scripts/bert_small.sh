@@ -29,7 +29,7 @@ if [[ -z $TEXT ]]; then
     TEXT=$OUT/docstrings.txt
     python "$ROOT/scripts/stdlib_text.py" >"$TEXT"
 fi
-TOKENIZER=(--tokenizer-type BertWordPieceLowerCase --vocab-file "$OUT/tokenizer.vocab.txt")
+TOKENIZER=(--tokenizer-type BertWordPieceLowerCase --vocab-file "$OUT/tokenizer-vocab.txt")
 if [[ ! -f $OUT/text.cksum ]]; then
     step "Train a tokenizer, and turn the text into sentences of tokens"
     python "$ROOT/tools/train_tokenizer.py" --input "$TEXT" --output-prefix "$OUT/tokenizer" \
@@ -54,7 +54,7 @@ train() {
         --log-interval 50 --eval-interval 500 --eval-iters 20 --metrics-file "$OUT/metrics.jsonl" \
         --save "$OUT/checkpoints" --load "$OUT/checkpoints" --save-interval 50 \
         --keep-last-n-checkpoints 2 ${FLAGS[@]+"${FLAGS[@]}"} |
-        tee -a "$OUT/train.log" | grep --line-buffered -E '^(> [^s]| iteration| validation|warning)'
+        tee -a "$OUT/train.log" | grep --line-buffered -E '^(> (ph|re)| iteration| valid|warning)'
     if ! grep -qsx "$2" "$3/latest_checkpointed_iteration.txt"; then
         echo "Phase $1 has stopped early. Run the same command to go on."
         exit 0

@@ -114,10 +114,12 @@ def test_only_these_whole_numbers_may_be_zero(parse):
         return True
 
     assert {f.dest for f in FLAGS if f.options.get("type") is int and accepts_zero(f)} == {
+        "biencoder_projection_dim",
         "eval_iters",
         "local_rank",
         "lr_warmup_iters",
         "lr_warmup_samples",
+        "num_token_types",
         "num_workers",
     }
 
