@@ -38,4 +38,5 @@ def run_job(
 
 def run_tool(name: str, flags: str) -> None:
     command = [sys.executable, f"tools/{name}.py", *flags.split()]
-    subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
+    if (done := subprocess.run(command, cwd=ROOT, capture_output=True, text=True)).returncode:
+        raise JobFailed(done.stderr[-2000:])

@@ -12,6 +12,7 @@ import torch
 
 # From glibc's <malloc.h>.
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 _NATIVE_FEATURES = {
@@ -45,6 +46,16 @@ def keep_freed_pages() -> bool:
         return False
     mallopt = ctypes.CDLL(None).mallopt
     return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def return_freed_pages() -> None:
+    """The opposite: map each large tensor anew, so that the process holds no more than it uses.
+
+    glibc reuses the room of aligned blocks badly. Where large ones come and go among small ones
+    that stay, the gaps can eat most of what sharding or recomputation has saved.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 def share_cores(ranks_on_host: int) -> int:

@@ -118,7 +118,10 @@ def _backend(args: Namespace, launch: Launch) -> str:
 def _prepare_device(args: Namespace, launch: Launch) -> None:
     where = device.name()
     if not device.is_accelerator():
-        cpu.keep_freed_pages()
+        if args.use_torch_fsdp2:
+            cpu.return_freed_pages()
+        else:
+            cpu.keep_freed_pages()
         where += f", {cpu.share_cores(launch.local_world_size)} thread(s) a rank"
         cpu.pin_to_own_cores(args.local_rank, launch.local_world_size)
         if args.optimizer_cpu_offload:

@@ -28,7 +28,7 @@ MISTAKES = [
     ("--train-iters 1e5", "'1e5'", "a whole number"),
     ("--lr fast", "'fast'", "a number"),
     ("--lr", "--lr", "a number"),
-    ("--optimizer adamw", "'adamw'", "adam, sgd"),
+    ("--optimizer adamw", "'adamw'", "adam, lamb, sgd"),
     ("--hidden-dropout 1", "--hidden-dropout 1.0", "below 1"),
     ("--adam-beta2 1", "--adam-beta2 1.0", "below 1"),
     ("--lr-warmup-fraction 10", "--lr-warmup-fraction 10.0", "below 1"),
@@ -67,9 +67,22 @@ MISTAKES = [
     ("--num-attention-heads 5", "--hidden-size 48", "fit: 1, 2, 3, 4, 6, 8, 12, 16, 24, 48."),
     (f"{TENSOR} 8", f"heads 12 is not divisible by {TENSOR} 8.", "fit: 1, 2, 3, 4, 6, 12."),
     (f"{TENSOR} 4 --ffn-hidden-size 30", "--ffn-hidden-size 30", "fit: 1, 2, 3, 6."),
-    (f"{PIPELINE} 4 --num-layers 30", "--num-layers 30", "fit: 1, 2, 3, 5, 6, 10, 15, 30."),
+    (f"{PIPELINE} 2 --pipeline-layers 4,4,4", "3 count(s)", "one for each stage"),
+    (f"{PIPELINE} 2 --pipeline-layers 4,4", "gives out 8 layers", "add up"),
+    (f"{PIPELINE} 2 {CHUNK} 3 --pipeline-layers 6,6", "2 chunks a rank", "each chunk"),
+    ("--pipeline-layers 6,6", "only one stage", PIPELINE),
+    ("--pipeline-layers even", "'even'", "--help"),
+    ("--pipeline-layers 14,-2", "'14,-2'", "--help"),
+    (f"{PIPELINE} 2 {CHUNK} 3 --pipeline-schedule zero-bubble", "cannot interleave", "Keep one"),
+    ("--use-torch-fsdp2 --pipeline-schedule zero-bubble", "cannot be combined", "Keep one"),
+    ("--use-torch-fsdp2 --use-distributed-optimizer", "cannot be combined", "Keep one"),
+    ("--use-torch-fsdp2 --optimizer-cpu-offload", "cannot be combined", "Keep one"),
+    ("--data-parallel-shard-size 1", "needs --use-torch-fsdp2 or", "Add"),
+    ("--use-torch-fsdp2 --data-parallel-shard-size 2", "does not divide", "Choose"),
+    ("--checkpoint-activations --recompute-granularity selective", "only a part", "Keep one"),
+    ("--no-lamb-bias-correction", "needs --optimizer lamb", "Add"),
+    ("--post-norm --bf16 --fp32-residual-connection", "cannot be combined", "Keep one"),
     (f"{CHUNK} 2", "only one stage", PIPELINE),
-    (f"{PIPELINE} 2 {CHUNK} 4", "--num-layers 12", "fit: 1, 2, 3, 6."),
     (f"{TENSOR} 2", "multiple of 2 ranks, but this job has 1", "torchrun --nproc-per-node 2"),
     (f"{TENSOR} 2 {PIPELINE} 3", f"{TENSOR} 2 x {PIPELINE} 3", "torchrun --nproc-per-node 6"),
     ("--global-batch-size 7", "--global-batch-size 7", "fit: 6, 8."),
@@ -129,24 +142,13 @@ def test_splits_that_v25_takes(parse, split):
     assert parse(f"--split '{split}'").split == split
 
 
-def test_interleaving_needs_whole_rounds_of_microbatches(parse, refusal):
-    layout = f"{PIPELINE} 2 {CHUNK} 1"
-    assert refusal(f"{layout} --global-batch-size 6", ranks=2).endswith(
-        "--global-batch-size 6 gives 3.\nThe nearest global batch sizes that fit: 4, 8."
-    )
-    assert "batch of 6 in --rampup-batch-size" in refusal(f"{layout} {RAMP} 4 2 99", ranks=2)
-    assert parse(f"{layout} {RAMP} 4 4 99", ranks=2).rampup_batch_size == ["4", "4", "99"]
-
-
 def test_a_layout_is_accepted_exactly_when_everything_divides(parse):
     sizes = product((1, 4, 6), (1, 2, 5), (1, 2, 3), (0, 2, 4), (12, 16))
     outcomes = set()
     for ranks, tensor, stages, chunk, batch in sizes:
         replicas, spare = divmod(ranks, tensor * stages)
         fits = spare == 0 and 12 % tensor == 0 and batch % (2 * replicas) == 0
-        if chunk and fits:
-            microbatches = batch // (2 * replicas)
-            fits = stages > 1 and 12 % (stages * chunk) == 0 and microbatches % stages == 0
+        fits = fits and (stages > 1 or not chunk)
         flags = f"{TENSOR} {tensor} {PIPELINE} {stages} --global-batch-size {batch}"
         flags += f" {CHUNK} {chunk}" if chunk else ""
         outcomes.add((fits, bool(chunk)))

@@ -21,7 +21,7 @@ OPTIMIZER = Group(
             "--optimizer",
             ("adam", "lamb", "sgd"),
             "adam",
-            "AdamW, LAMB, or SGD with momentum. LAMB takes the --adam flags too.",
+            "AdamW, LAMB, or SGD with momentum. LAMB takes Adam's flags too.",
         ),
         real("--weight-decay", 0.01, "Weight decay. Biases and LayerNorm parameters get none."),
         real(
