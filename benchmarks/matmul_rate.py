@@ -1,6 +1,7 @@
 """The best rate at which this machine multiplies matrices: the ceiling of any training step."""
 
 import time
+from collections.abc import Callable
 from itertools import product
 
 import torch
@@ -9,6 +10,7 @@ from megatron import cpu, device
 from megatron.kernels.matmul import matmul
 
 _SHAPES = ((1024, 768, 3072), (1024, 3072, 768), (2048, 2048, 2048))
+_ROUTES: tuple[Callable[..., torch.Tensor], ...] = (torch.mm, matmul)
 _SECONDS_EACH = 0.3
 
 
@@ -17,7 +19,7 @@ def best_flops(precision: str) -> float:
     cpu.keep_freed_pages()
     dtype, best = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision], 0.0
     shapes = [(8192,) * 3] if device.is_accelerator() else _SHAPES
-    for (m, k, n), multiply, transposed in product(shapes, (torch.mm, matmul), (False, True)):
+    for (m, k, n), multiply, transposed in product(shapes, _ROUTES, (False, True)):
         a, b = (
             torch.randn(size, dtype=dtype, device=device.current()) for size in ((m, k), (k, n))
         )

@@ -43,7 +43,8 @@ def parameters(work: Workload) -> int:
 def _report(name: str, before: float, after: float, predicted_bytes: float) -> None:
     saved, predicted = before - after, predicted_bytes / MIB
     print(
-        f"{name:44}{before:7.0f} ->{after:6.0f} MiB: saves {saved / predicted:4.0%} of {predicted:5.0f}",
+        f"{name:44}{before:7.0f} ->{after:6.0f} MiB: "
+        f"saves {saved / predicted:4.0%} of {predicted:5.0f}",
         flush=True,
     )
 

@@ -131,7 +131,8 @@ def _as_linear(layer: Any) -> nn.Linear:
 
 def _clip_and_update(optimizer: torch.optim.Optimizer, counted_here: Sequence[Tensor]) -> None:
     def local_gradient(parameter: Any) -> Tensor:
-        return parameter.grad.to_local() if isinstance(parameter, DTensor) else parameter.grad
+        gradient = parameter.grad
+        return gradient.to_local() if isinstance(gradient, DTensor) else gradient
 
     square = nn.utils.get_total_norm([local_gradient(p) for p in counted_here]).square()
     dist.all_reduce(square)

@@ -40,7 +40,7 @@ def document_attention(
 def _compiled() -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention  # slow to import
 
-    return torch.compile(flex_attention)  # type: ignore[return-value]
+    return torch.compile(flex_attention)
 
 
 def block_mask(mask: AttentionMask, batch: int) -> Any:

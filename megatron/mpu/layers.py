@@ -173,7 +173,8 @@ class RowParallelLinear(nn.Module):
         self.master_weight = whole if keep_master_weight_for_test else None
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
-        added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
+        bias: Tensor | None = self.bias
+        added, returned = (None, bias) if self.skip_bias_add else (bias, None)
         if self.input_size_per_partition == self.input_size:
             return kernels.linear(input_, self.weight, added), returned
         if not self.input_is_parallel:

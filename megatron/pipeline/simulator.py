@@ -71,7 +71,11 @@ def simulate(
     """
     is_split = any(isinstance(action, WeightGradient) for action in programs[0])
     weight = backward * weight_share if is_split else 0
-    costs = {Forward: forward, Backward: backward - weight, WeightGradient: weight}
+    costs: dict[type, float] = {
+        Forward: forward,
+        Backward: backward - weight,
+        WeightGradient: weight,
+    }
     run = _Run(programs, chunks, costs, in_step)
     places = [0] * len(programs)
     progress = None
