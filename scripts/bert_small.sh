@@ -6,11 +6,11 @@
 # TEXT_FILE has one document a line, as plain text or as JSON Lines with the key "text". Without it,
 # the text is the documentation strings of Python's standard library. FLAGS go to both phases.
 # Everything is written to OUT, by default runs/bert_small in the checkout. If it is stopped or
-# killed, the same command goes on from the last save.
+# killed, the same command goes on from the last save. STEPS_1 and STEPS_2 are the phases' lengths.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 OUT=${OUT:-$ROOT/runs/bert_small}
-STEPS_1=${STEPS_1:-1500} STEPS_2=${STEPS_2:-150}
+STEPS_1=${STEPS_1:-1000} STEPS_2=${STEPS_2:-400}
 TEXT=${1:-}
 
 if [[ $TEXT == -* ]]; then
@@ -47,7 +47,7 @@ train() {
     step "Phase $1"
     # The filter hides the table of arguments and the timers.
     python "$ROOT/pretrain_bert.py" --phase "$1" --train-iters "$2" "${@:4}" \
-        --num-layers 2 --hidden-size 128 --num-attention-heads 4 --max-position-embeddings 128 \
+        --num-layers 2 --hidden-size 128 --num-attention-heads 4 --max-position-embeddings 64 \
         --no-bias-gelu-fusion --init-method-std 0.05 --attention-dropout 0 \
         --optimizer lamb --adam-eps 1e-6 --weight-decay 0.01 --lr-decay-style linear \
         "${TOKENIZER[@]}" --data-path "$OUT/data_text_sentence" --split 90,10,0 \
@@ -63,7 +63,7 @@ train() {
 train 1 "$STEPS_1" "$OUT/checkpoints" \
     --seq-length 32 --micro-batch-size 64 --lr 1e-2 --lr-warmup-fraction 0.1
 train 2 "$STEPS_2" "$OUT/checkpoints/phase_2" \
-    --seq-length 128 --micro-batch-size 32 --lr 6e-3 --lr-warmup-fraction 0.128
+    --seq-length 64 --micro-batch-size 32 --lr 1e-2 --lr-warmup-fraction 0.128
 
 step "Result (the whole log is in $OUT/train.log)"
 python "$ROOT/scripts/quickstart_summary.py" "$OUT/metrics.jsonl" "$OUT/data_text_sentence" 90,10,0

@@ -127,12 +127,17 @@ class BertModel(NestedStateModule):
         `return_hits` adds a third value `[b, s]`, True where the label is the likeliest token.
         """
         assert lm_labels is not None or not return_hits, "return_hits needs lm_labels"
+        wanted = None
+        if lm_labels is not None:
+            wanted = lm_labels >= 0
+            wanted[:, 0] |= self.add_binary_head
         output = encode(
             self.language_model,
             self.num_tokentypes,
             bert_model_input,
             attention_mask,
             tokentype_ids,
+            wanted,
         )
         if not self.post_process:
             return output
@@ -199,6 +204,7 @@ def encode(
     ids: Tensor,
     attention_mask: Tensor,
     tokentype_ids: Tensor | None,
+    wanted: Tensor | None = None,
 ) -> Any:
     """Run one stage of BERT's body on padded sequences. Without token types, all are of type 0."""
     if attention_mask.shape != ids.shape:
@@ -209,7 +215,8 @@ def encode(
     real = attention_mask > 0.5
     positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     types = _token_types(tokentype_ids, real, num_tokentypes) if body.pre_process else None
-    return body(ids, positions, None, tokentype_ids=types, real_tokens=real)
+    wanted = None if wanted is None else wanted & real
+    return body(ids, positions, None, tokentype_ids=types, real_tokens=real, wanted_tokens=wanted)
 
 
 def _token_types(given: Tensor | None, real: Tensor, count: int) -> Tensor | None:

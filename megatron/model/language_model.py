@@ -127,11 +127,13 @@ class TransformerLanguageModel(NestedStateModule):
         get_key_value: bool = False,
         pooling_sequence_index: int = 0,
         real_tokens: Tensor | None = None,
+        wanted_tokens: Tensor | None = None,
     ) -> Any:
         """The mask is True where a key is hidden. With None, the model's mask type decides.
 
         `real_tokens` `[b, s]` is False at padding, and takes the place of a padding mask. The
-        layers then spend no work on padding, and its outputs are zeros.
+        layers then spend no work on padding, and its outputs are zeros. So are those where
+        `wanted_tokens` `[b, s]` is False, which spares most of the last layer's work.
         """
         assert self.pre_process or self.input_tensor is not None, "call set_input_tensor() first"
         stream = self._stream(enc_input_ids, real_tokens)
@@ -148,13 +150,14 @@ class TransformerLanguageModel(NestedStateModule):
             mask = AttentionMask.of_padding(real_tokens) if stream.has_padding else AttentionMask()
         rotates = self.config.position_embedding_type == "rope"
         rotation = Rotation.of(enc_position_ids, self.config) if rotates else None
-        positions = Positions(stream, mask, rotation)
+        wanted = None if wanted_tokens is None else self._stream(enc_input_ids, wanted_tokens)
+        positions = Positions(stream, mask, rotation, wanted)
         if layer_past is None and not get_key_value:
             x, presents = self.encoder(x, positions), None
         else:
             x, presents = self.encoder.forward_with_cache(x, positions, layer_past)
         if self.post_process:
-            x = stream.leave(x).transpose(0, 1).contiguous()
+            x = positions.kept_by(is_last=True).leave(x).transpose(0, 1).contiguous()
         output = [x, presents] if get_key_value else x
         return output if self.pooler is None else (output, self.pooler(x, pooling_sequence_index))
 

@@ -66,6 +66,16 @@ class Positions:
     stream: Stream
     mask: AttentionMask
     rotation: Rotation | None = None
+    wanted: Stream | None = None
+    """The tokens whose final states will be read. The last layer drops the others after attention."""
+
+    def kept_by(self, is_last: bool) -> Stream:
+        return self.wanted if is_last and self.wanted is not None else self.stream
+
+    def narrowed(self, x: Tensor, is_last: bool) -> Tensor:
+        """The rows of a layer's input that it goes on with after attention."""
+        kept = self.kept_by(is_last)
+        return x if kept is self.stream else kept.enter(self.stream.leave(x))
 
 
 def _head_norm(config: TransformerConfig) -> nn.Module:
@@ -108,6 +118,7 @@ class ParallelAttention(nn.Module):
         self.q_layernorm = _head_norm(config) if config.qk_layernorm else None
         self.k_layernorm = _head_norm(config) if config.qk_layernorm else None
         self.core_attention = CoreAttention(config, number)
+        self.is_last = number == config.num_layers - 1
         self.dense = make.to_residual(heads * width)
 
     def forward(
@@ -117,7 +128,7 @@ class ParallelAttention(nn.Module):
         if past is not None:
             key, value = extended(past, key, value)
         context = self.core_attention(query, key, value, positions.mask)
-        output, _ = self.dense(positions.stream.from_grid(context.flatten(2)))
+        output, _ = self.dense(positions.kept_by(self.is_last).from_grid(context.flatten(2)))
         return output, (key, value)
 
     def _project(self, x: Tensor, positions: Positions) -> tuple[Tensor, Tensor, Tensor]:
@@ -175,7 +186,8 @@ class ParallelTransformerLayer(_Layer):
     ) -> tuple[Tensor, KeyValue]:
         normed = self.input_layernorm(x)
         attended, present = self.self_attention(normed, positions, past)
-        x = self.attention_output_dropout(attended, residual=self._residual(x, normed))
+        x = positions.narrowed(self._residual(x, normed), self.self_attention.is_last)
+        x = self.attention_output_dropout(attended, residual=x)
         normed = self.post_attention_layernorm(x)
         x = self.mlp_output_dropout(self.mlp(normed), residual=self._residual(x, normed))
         return x, present
@@ -191,6 +203,7 @@ class PostNormLayer(_Layer):
         self, x: Tensor, positions: Positions, past: Past | None = None
     ) -> tuple[Tensor, KeyValue]:
         attended, present = self.self_attention(x, positions, past)
+        x = positions.narrowed(x, self.self_attention.is_last)
         x = self.post_attention_layernorm(self.attention_output_dropout(attended, residual=x))
         return self.post_mlp_layernorm(self.mlp_output_dropout(self.mlp(x), residual=x)), present
 

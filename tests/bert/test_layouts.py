@@ -35,6 +35,7 @@ one_process = functools.cache(train)
         ),
         (LAMB, Layout(data=2), "--use-torch-fsdp2"),
         ("", Layout(tensor=2, pipeline=2), "--sequence-parallel --recompute-granularity selective"),
+        ("", Layout(pipeline=2), "--pipeline-schedule zero-bubble --pipeline-layers 4,0"),
         (ORIGINAL, Layout(tensor=2), "--sequence-parallel --checkpoint-activations"),
         (DROPOUT, Layout(pipeline=2, data=2), f"{SHARDED} --checkpoint-activations"),
     ],
