@@ -124,5 +124,9 @@ def _has_columns(rows: Sequence[list[str]]) -> bool:
         return False
     [(width, count)] = Counter(map(len, rows)).most_common(1)
     # Prose with a steady number of commas puts spaces after them, or ends a line in one.
-    tight = sum(len(row) == width and any(field[:1].strip() for field in row[1:]) for row in rows)
+    # A closing quote may come between.
+    tight = sum(
+        len(row) == width and any(field.lstrip("\"'”’")[:1].strip() for field in row[1:])
+        for row in rows
+    )
     return tight > count / 2

@@ -1,26 +1,14 @@
 """Turning a batch of records into ids: the work that is shared among processes."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron.corpus._reader import Batch
+from megatron.corpus._sentences import split_sentences
 from megatron.errors import UsageError
 from megatron.tokenizer import Tokenizer
-
-_SENTENCE_GAP = re.compile(r"(?<=[.!?])([ \t\n]+)")
-
-
-def split_sentences(text: str, keep_newlines: bool = False) -> list[str]:
-    """Cut at the whitespace after `.`, `!` or `?`. It is dropped, or kept up to its last LF."""
-    parts = _SENTENCE_GAP.split(text)
-    sentences, gaps = parts[::2], parts[1::2]
-    if keep_newlines:
-        for index, gap in enumerate(gaps):
-            sentences[index] += gap[: gap.rfind("\n") + 1]
-    return sentences
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,17 @@ def find_inputs(words: Sequence[str], any_suffix: bool = False) -> Inputs:
     return inputs
 
 
+def find_repeats(files: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Pairs that are one file, or by their names a file and its compressed copy."""
+    seen: dict[str, str] = {}
+    for file in files:
+        stem, suffix = os.path.splitext(file)
+        key = os.path.realpath(stem if suffix.lower() in _COMPRESSED else file)
+        if key in seen:
+            yield seen[key], file
+        seen.setdefault(key, file)
+
+
 def format_suffix(path: str) -> str:
     """The extension in lower case, or for a compressed file the one before that."""
     stem, suffix = os.path.splitext(path.lower())

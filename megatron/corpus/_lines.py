@@ -31,6 +31,8 @@ _SIGNATURES = {
     rb"PAR1\x15": "Parquet",
     rb"ARROW1|\xff\xff\xff\xff": "Arrow",
     rb"%PDF-": "PDF",
+    rb"\{\\rtf1": "RTF",
+    rb"\x04\x22\x4d\x18": "LZ4",
     rb"version https://git-lfs": "Git LFS pointer",
 }
 _CONTROL_CHARACTER = re.compile(r"[\0-\x08\x0e-\x1f]")

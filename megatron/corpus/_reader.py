@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from megatron.corpus._detect import detect_format
-from megatron.corpus._inputs import find_inputs, format_suffix, size_of
+from megatron.corpus._inputs import find_inputs, find_repeats, format_suffix, size_of
 from megatron.corpus._json import parse_json_line, read_json, read_json_lines
 from megatron.corpus._lines import TextFile
 from megatron.corpus._parquet import is_parquet, read_parquet
@@ -70,6 +70,12 @@ class Corpus:
         self.keys = list(dict.fromkeys(keys))
         self.files, self.passed_over = find_inputs(paths, any_suffix=input_format == "text")
         sizes = list(map(size_of, self.files))
+        if repeats := list(find_repeats(self.files)):
+            print(
+                f"warning: --input seems to have {len(repeats):,} file(s) twice, such as "
+                f"{' and '.join(repeats[0])}. Both are read.",
+                file=sys.stderr,
+            )
         self.total_bytes = 0 if "-" in self.files else sum(sizes)
         self._reading = Reading(self.keys, text_unit, quoting)
         #: What gave no document, by kind. It is counted as the files are read.

@@ -119,9 +119,26 @@ def _zstd_chunks(file: BinaryIO) -> Iterator[bytes]:
         raise EOFError("it ends inside a frame")
 
 
+def _joined_streams(new_decompressor: Callable[[], Any], file: BinaryIO) -> Iterator[bytes]:
+    """Python's own readers stop without a word at padding, or at a later stream that is damaged.
+
+    Files from `pbzip2`, and those joined with `cat`, have many streams.
+    """
+    stream = None
+    for packed in _chunks(file):
+        while stream or (packed := packed.lstrip(b"\0")):
+            stream = stream or new_decompressor()
+            yield stream.decompress(packed, _CHUNK)
+            packed, stream = (stream.unused_data, None) if stream.eof else (b"", stream)
+            if stream and stream.needs_input:
+                break
+    if stream is not None:
+        raise EOFError("it ends inside a stream")
+
+
 _COMPRESSIONS: dict[bytes, tuple[str, Callable[[BinaryIO], Iterator[bytes]]]] = {
     rb"\x1f\x8b": ("gzip", lambda file: _chunks(gzip.open(file))),  # noqa: SIM115
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": ("bzip2", lambda file: _chunks(bz2.open(file))),  # noqa: SIM115
-    rb"\xfd7zXZ": ("xz", lambda file: _chunks(lzma.open(file))),  # noqa: SIM115
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": ("bzip2", partial(_joined_streams, bz2.BZ2Decompressor)),
+    rb"\xfd7zXZ": ("xz", partial(_joined_streams, lzma.LZMADecompressor)),
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": ("Zstandard", _zstd_chunks),
 }

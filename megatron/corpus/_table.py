@@ -4,7 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
 from megatron.corpus import _lines
@@ -44,14 +44,17 @@ def read_table(file: TextFile, reading: Reading) -> Iterator[Record]:
     next(lines)
 
     quoting = reading.quoting and not (header.delimiter == "\t" and _has_bare_quotes(file))
-    width = len(header.names)
+    width, names = len(header.names), sorted(header.names)
     for number, row in _Rows(file, lines, header, quoting):
         if isinstance(row, UsageError):
             yield number, row
         elif all(map(is_blank, row)):
             reading.skipped["blank lines"] += 1
-        elif [field.strip() for field in row[:width]] == header.names:  # files joined with `cat`
+        elif sorted(fields := [field.strip() for field in row[:width]]) == names:
+            # Of files joined with `cat`, each may have its columns in another order.
             reading.skipped["repeated headers"] += 1
+            header = replace(header, names=fields)
+            columns = [header.columns_of(key)[0] for key in reading.keys]
         elif _fits(row, header.names):
             yield number, [row[column] for column in columns]
         else:
@@ -66,7 +69,11 @@ def read_table(file: TextFile, reading: Reading) -> Iterator[Record]:
 
 def _fits(row: list[str], names: list[str]) -> bool:
     """Either may end in delimiters with nothing between them."""
-    return all(map(is_blank, [*row[len(names) :], *names[len(row) :]]))
+    if len(row) <= len(names):
+        return all(map(is_blank, names[len(row) :]))
+    # A delimiter in a text pushes the rest of it into a last column that has no name.
+    named = max(column for column, name in enumerate(names, start=1) if name)
+    return all(map(is_blank, row[named:]))
 
 
 def _find_header(file: TextFile, keys: Sequence[str]) -> Header:

@@ -83,6 +83,7 @@ def test_tables_as_the_csv_module_writes_them(read, texts, delimiter, quoting):
         'text\n"one, two"\nthree\n\x1a',
         ',text\r\r\n0,"one, two"\r\r\n1,three\r\r\n',
         'id,text\n1,"one, two"\n\ufeffid,text\n2,three\n',
+        'id,text\n1,"one, two"\ntext,id\nthree,2\n',
         "text\tText\none, two\tx\nthree\ty",
     ],
 )
@@ -116,6 +117,7 @@ def test_quotes_that_may_have_swallowed_a_row(read):
         ("id,kind,body\n1,text,a\n2,image,b", "(?s)no column 'text'.*If line 2 is the header"),
         ("text,text\na,b", "several columns"),
         ("id,text\n1,a\n2,b, c", "line 3: the row has 3 field"),
+        ("id,text,\n1,a,\n2,b, c,", "line 3: the row has 4 field"),
         ("id,text,tag\n1,cut", "line 2: the row has 2 field"),
         ('id,text\n1,"a\nb"\n2,"cut', "line 4: the row's quotes"),
         (b'id,text\n1,"caf\xe9"', "line 2: the bytes after"),

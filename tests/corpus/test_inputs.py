@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import random
 import sys
 
 import pytest
@@ -81,6 +82,34 @@ def test_a_cut_off_compressed_file_is_an_error(read, pack):
     for length in range(10, len(whole), 3):
         with pytest.raises(UsageError, match="cut off or damaged"):
             read(whole[:length], skip_bad_records=True)
+
+
+@each_compression
+def test_a_damaged_later_stream_is_an_error(read, pack):
+    whole = pack("".join(LINES).encode())
+    with pytest.raises(UsageError, match="cut off or damaged"):
+        read(whole + b"?" + whole[1:])
+
+
+@pytest.mark.parametrize("pack", [bz2.compress, lzma.compress])
+def test_long_streams_with_padding_between(read, pack):
+    lines = [random.Random(0).randbytes(300_000).hex(), "a" * 600_000]
+    assert read(b"".join(pack(f"{line}\n".encode()) + bytes(4) for line in lines)) == lines
+
+
+def test_a_file_that_comes_twice_is_reported(folder, tmp_path, capsys):
+    texts("d")
+    assert not capsys.readouterr().err
+    (tmp_path / "d/b.TXT.gz").write_bytes(gzip.compress(b"b"))
+    assert texts("d", "d/a").count("b") == 2
+    assert "2 file(s) twice, such as d/b.TXT and d/b.TXT.gz" in capsys.readouterr().err
+
+
+def test_rich_text_is_refused_and_dialogue_is_not(read):
+    with pytest.raises(UsageError, match="RTF format"):
+        read(r"{\rtf1\ansi Hello}")
+    lines = ['"Hello," he said.', '"Bye," she said.']
+    assert read("\n".join(lines)) == lines
 
 
 def test_a_missing_extra_is_named(read, monkeypatch):

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.corpus import _progress
-from megatron.corpus._encoder import split_sentences
 from megatron.corpus._sample import sample_passages
+from megatron.corpus._sentences import split_sentences
 from megatron.corpus._staging import staged_output
 from megatron.corpus._workers import ordered_map
 from megatron.errors import UsageError
@@ -22,6 +22,19 @@ def test_sentences():
     text = "One. Two!\n\n  Pi is 3.14?\tFour\nfive"
     assert split_sentences(text) == ["One.", "Two!", "Pi is 3.14?", "Four\nfive"]
     assert split_sentences(text, True) == ["One.", "Two!\n\n", "Pi is 3.14?", "Four\nfive"]
+
+
+@pytest.mark.parametrize(
+    ("gap", "sentences"),
+    [
+        (" ", ["Dr. Paz met J. K. Lee, e.g. at noon.", "So did I.", "It was at IBM.", "Bye"]),
+        (" ", ['"Stop!" she said.', '"Why?"', "(Nobody knew.)", "यह घर है।", "Fine."]),
+        ("\n\n", ["Ask the Dr.", "Mr.\nPaz did."]),
+        ("", ["你好。", "他说：“真的吗？！”", "「はい。」と言った。", "「いいえ。」", "好。 🙂"]),
+    ],
+)
+def test_sentences_with_abbreviations_quotes_and_other_scripts(gap, sentences):
+    assert split_sentences(gap.join(sentences)) == sentences
 
 
 def test_workers_keep_order_read_little_ahead_and_end_when_closed():
