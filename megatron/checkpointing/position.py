@@ -82,7 +82,9 @@ def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
     if not (args.data_fingerprints and args.data_fingerprints["train"]):
         names.append("split")  # otherwise the data itself is compared, once it is open
     remedy = ""
-    if args.dataloader_type == "cyclic":
+    position = args.data_position or {}
+    has_left_cyclic_order = position.get("shuffle") and len(position["stages"]) > 1
+    if args.dataloader_type == "cyclic" and not has_left_cyclic_order:
         names.append("data_sharding")
         if args.data_sharding:
             names += ["data_parallel_size", "micro_batch_size"]

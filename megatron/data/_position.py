@@ -34,7 +34,7 @@ class Stage:
     """Places in `Position.entries`."""
     weights: list[float]
     read: list[int]
-    """For each of `Position.entries` so far, its samples that were read before `start`."""
+    """For each of `Position.entries` so far, its samples that were read in order before `start`."""
 
     def has_weights(self, weights: Mapping[int, float]) -> bool:
         own = dict(zip(self.members, self.weights, strict=True))
@@ -45,9 +45,21 @@ class Stage:
 
 
 @dataclass
+class Shuffle:
+    """What fixes the order in which the cyclic sampler takes the `size` entries of a data set."""
+
+    size: int
+    micro_batch_size: int
+    data_parallel_size: int
+    data_sharding: bool
+
+
+@dataclass
 class Position:
     entries: list[Entry]
     stages: list[Stage]
+    shuffle: Shuffle | None = None
+    """If the first stage was read by the cyclic sampler. Later ones never are."""
 
     @classmethod
     def first(cls, entries: list[Entry], weights: Sequence[float], size: int) -> "Position":
@@ -64,7 +76,8 @@ class Position:
                 f"reads version {_VERSION}.\nUpgrade, or restart the data with --finetune."
             )
         entries = [Entry(**entry) for entry in values["entries"]]
-        return cls(entries, [Stage(**stage) for stage in values["stages"]])
+        shuffle = Shuffle(**values["shuffle"]) if values.get("shuffle") else None
+        return cls(entries, [Stage(**stage) for stage in values["stages"]], shuffle)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": _VERSION, **asdict(self)}

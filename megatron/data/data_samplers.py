@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from megatron import device, mpu
+from megatron.data._cyclic import epoch_order
 from megatron.data._settings import setting
 from megatron.data._workers import leave_signals_to_the_rank
 from megatron.errors import UsageError
@@ -149,21 +150,17 @@ class MegatronPretrainingRandomSampler(_MicrobatchSampler):
     def _sharded_epoch(self) -> Iterator[list[int]]:
         shard_size = self.total_samples // self._block_size * self.micro_batch_size
         epoch, first = divmod(self.consumed_samples // self.data_parallel_size, shard_size)
-        order = _shuffled(shard_size, epoch) + self.data_parallel_rank * shard_size
+        order = epoch_order(shard_size, epoch) + self.data_parallel_rank * shard_size
         for start in range(first, shard_size, self.micro_batch_size):
             yield order[start : start + self.micro_batch_size].tolist()
 
     def _shared_epoch(self) -> Iterator[list[int]]:
         """The blocks that begin in this epoch. The last may reach into the next."""
         size = self.total_samples
-        order_of = lru_cache(lambda epoch: _shuffled(size, epoch).numpy())
+        order_of = lru_cache(lambda epoch: epoch_order(size, epoch).numpy())
         epoch_end = (self.consumed_samples // size + 1) * size
         for start in range(self.consumed_samples, epoch_end, self._block_size):
             yield [order_of(place // size).item(place % size) for place in self._own_part(start)]
-
-
-def _shuffled(size: int, epoch: int) -> torch.Tensor:
-    return torch.randperm(size, generator=torch.Generator().manual_seed(epoch), device="cpu")
 
 
 class _Loader(DataLoader[Any]):

@@ -3,18 +3,20 @@
 The order within a data set depends on how many samples were requested of it, so that request is
 kept. A data set that has to give more finishes its index, and goes on in a further one with a
 derived seed. Other weights begin a new *stage*: the blend's order starts over, and each data set
-goes on where it was.
+goes on where it was. After the cyclic sampler, that is with the entries which it has left unread.
 """
 
 import operator
 import os
 from bisect import bisect_right
+from functools import cached_property
 from typing import Any, NamedTuple, SupportsIndex, cast
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from megatron.data._blend_index import BlendIndex
+from megatron.data._cyclic import times_read
 from megatron.data._position import Entry, Position, Stage
 from megatron.data.sources import SampledDataset, members_of
 from megatron.errors import UsageError
@@ -44,10 +46,7 @@ class Mix(Dataset[Any]):
         datasets = members_of(train)
         weights = list(map(float, getattr(train, "weights", [1.0])))
         names = [(os.fspath(dataset.data_prefix), dataset.identity) for dataset in datasets]
-        if position is None:
-            entries = [Entry(*name, [d.request]) for name, d in zip(names, datasets, strict=True)]
-            position = Position.first(entries, weights, len(train))
-        self.position = position
+        self.position = position = position or first_position(train)
         self._cache_path = getattr(train, "cache_path", None)
         self._indexes: dict[int, BlendIndex] = {}
         self._streams: dict[int, ConcatDataset[Any]] = {}
@@ -60,23 +59,20 @@ class Mix(Dataset[Any]):
         """Paths under which the run had other documents before."""
         wanted = dict(zip(numbers, weights, strict=True))
         self.has_changed = not position.stages[-1].has_weights(wanted)
-        if self.has_changed:
+        if self.has_changed or self._is_shuffled(len(position.stages) - 1):
             self._begin_stage(wanted, consumed)
 
         stage = position.stages[-1]
         stage.size = max(stage.size, end - stage.start, 1)
         now, at_end = self._read_by(consumed), self._read_by(max(end, consumed))
         for member in stage.members:
-            self._streams[member] = stream = self._stream(member, at_end[member])
-            # If the one offered is of another request, let go of it before its index is built.
-            self._datasets[member] = cast(SampledDataset, stream.datasets[0])
+            self._streams[member] = self._stream(member, at_end[member])
         shares = dict(zip(stage.members, stage.weights, strict=True))
-        self.shares = [
-            Share(
-                position.entries[n].path, shares.get(n, 0), d.samples_per_epoch, now[n], at_end[n]
-            )
-            for n, d in self._datasets.items()
-        ]
+        self.shares = []
+        for n, dataset in self._datasets.items():
+            shuffled = int(self._shuffled_reads(n).sum(dtype=np.int64))
+            counts = dataset.samples_per_epoch, shuffled + now[n], shuffled + at_end[n]
+            self.shares.append(Share(position.entries[n].path, shares.get(n, 0), *counts))
 
     def __len__(self) -> int:
         stage = self.position.stages[-1]
@@ -97,10 +93,37 @@ class Mix(Dataset[Any]):
         member, place = self._locate(sample)
         return self.position.entries[member].path, place
 
+    def shuffled_entry(self, entry: int) -> Any:
+        """An entry of the data that the cyclic sampler had, in the first stage."""
+        members = self.position.stages[0].members
+        source, place = self._index(0).locate(entry) if len(members) > 1 else (0, entry)
+        first = self._parts(members[source])[0]
+        return first[place % len(first)]
+
+    def _is_shuffled(self, number: int) -> bool:
+        return number == 0 and self.position.shuffle is not None
+
+    @cached_property
+    def _times_read(self) -> tuple[int, np.ndarray]:
+        assert self.position.shuffle is not None
+        return times_read(self.position.shuffle, self.position.stages[1].start)
+
+    def _shuffled_reads(self, member: int) -> np.ndarray:
+        """How often the cyclic sampler read each of the first stage's entries of a data set."""
+        members = self.position.stages[0].members
+        if not self._is_shuffled(0) or member not in members:
+            return np.zeros(0, np.uint8)
+        times = self._times_read[1]
+        if len(members) == 1:
+            return times
+        return times[self._index(0).sources[: len(times)] == members.index(member)]
+
     def _locate(self, sample: int) -> tuple[int, int]:
         if not 0 <= sample < len(self):
             raise IndexError(f"the train data has no sample {sample}")
         number = bisect_right(self.position.stages, sample, key=operator.attrgetter("start")) - 1
+        if self._is_shuffled(number):
+            raise IndexError(f"sample {sample} was chosen by the cyclic sampler")
         stage = self.position.stages[number]
         source, place = 0, sample - stage.start
         if len(stage.members) > 1:
@@ -109,10 +132,13 @@ class Mix(Dataset[Any]):
 
     def _begin_stage(self, weights: dict[int, float], start: int) -> None:
         stages = self.position.stages
-        stages[-1].size = max(stages[-1].size, start - stages[-1].start)
+        read = [0] * len(self.position.entries)
+        if not self._is_shuffled(len(stages) - 1):
+            stages[-1].size = max(stages[-1].size, start - stages[-1].start)
+            read = self._read_by(start)
         # The blend's rule can give its second entry to a source of weight 0.
         members = [member for member, weight in weights.items() if weight]
-        stage = Stage(start, 0, members, [weights[m] for m in members], self._read_by(start))
+        stage = Stage(start, 0, members, [weights[m] for m in members], read)
         self._indexes.clear()
         stages[:] = [*(earlier for earlier in stages if earlier.start < start), stage]
 
@@ -136,19 +162,38 @@ class Mix(Dataset[Any]):
             self._indexes[number] = BlendIndex(weights, stage.size, beside, self._cache_path)
         return self._indexes[number]
 
-    def _stream(self, member: int, needed: int) -> ConcatDataset[Any]:
-        """The indexes of one data set, one after another, with at least `needed` samples."""
+    def _parts(self, member: int) -> list[SampledDataset]:
+        """The indexes that one data set has had so far."""
         entry = self.position.entries[member]
         if member not in self._datasets:
             raise UsageError(
                 f"that part of the run read {entry.path}, which is not among the data given.\n"
                 "Give the data flags that the run had at the time."
             )
-        parts = [_part(self._datasets[member], *each) for each in enumerate(entry.requests)]
+        return [_part(self._datasets[member], *each) for each in enumerate(entry.requests)]
+
+    def _stream(self, member: int, needed: int) -> ConcatDataset[Any]:
+        """The indexes of one data set, one after another, with at least `needed` samples."""
+        parts: list[Any] = self._parts(member)
+        if parts:
+            # If the one offered is of another request, let go of it before its index is built.
+            self._datasets[member] = parts[0]
+        if len(times := self._shuffled_reads(member)):
+            is_unread = np.ones(len(parts[0]), bool)
+            is_unread[np.flatnonzero(times > self._times_read[0]) % len(is_unread)] = False
+            parts[0] = Subset(parts[0], cast(Any, np.flatnonzero(is_unread)))
         if (missing := max(needed, 1) - sum(map(len, parts))) > 0:
-            entry.requests.append(missing)
+            self.position.entries[member].requests.append(missing)
             parts.append(_part(self._datasets[member], len(parts), missing))
+            if len(parts) == 1:
+                self._datasets[member] = parts[0]
         return ConcatDataset(parts)
+
+
+def first_position(train: Any) -> Position:
+    """Of a run that begins with `train`, which is one of our data sets or a blend of them."""
+    entries = [Entry(os.fspath(d.data_prefix), d.identity, [d.request]) for d in members_of(train)]
+    return Position.first(entries, getattr(train, "weights", [1.0]), len(train))
 
 
 def later_seed(seed: int, number: int) -> int:

@@ -70,7 +70,7 @@ def _train(dataset: Any) -> Iterator[Any] | None:
     if dataset is None:
         return None
     consumed, workers = args.consumed_train_samples, _workers(dataset)
-    if args.dataloader_type == "cyclic":
+    if args.dataloader_type == "cyclic" and not isinstance(dataset, Mix):
         return cyclic_iter(_loader(dataset, consumed, workers))
     needed = train_samples_needed(args)
     if len(dataset) < needed and args.exit_interval is None and args.exit_duration_in_mins is None:
@@ -147,8 +147,11 @@ def _is_ours(dataset: Any) -> bool:
     return isinstance(dataset, Mix) or bool(members_of(dataset))
 
 
-def _loader(dataset: Any, consumed: int, workers: int) -> Iterable[Any]:
-    return build_pretraining_data_loader(dataset, consumed, num_workers=workers) or ()
+def _loader(dataset: Any, consumed: int, workers: int, kind: str | None = None) -> Iterable[Any]:
+    loader = build_pretraining_data_loader(
+        dataset, consumed, num_workers=workers, dataloader_type=kind
+    )
+    return loader or ()
 
 
 def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
@@ -157,7 +160,7 @@ def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def _single_pass(dataset: Any, consumed: int, workers: int) -> Iterator[Any]:
-    yield from _loader(dataset, consumed, workers)
+    yield from _loader(dataset, consumed, workers, "single")
     raise UsageError(f"the train data is used up after {len(dataset):,} samples.\n{_REMEDY}")
 
 

@@ -19,9 +19,9 @@ from megatron.checkpointing.position import samples_requested, warn_of_another_o
 from megatron.console import print_rank_0
 from megatron.data._cache import indexes_put_off
 from megatron.data._data_path import parse_data_path, request_of
-from megatron.data._position import Entry, Position
+from megatron.data._position import Entry, Position, Shuffle
 from megatron.data.blendable_dataset import BlendableDataset, normalized_weights
-from megatron.data.mix import Mix, Share, later_seed
+from megatron.data.mix import Mix, Share, first_position, later_seed
 from megatron.data.sources import SampledDataset, members_of
 from megatron.errors import UsageError
 from megatron.global_vars import get_own_args
@@ -94,10 +94,11 @@ def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     is_ours = bool(members_of(train))
     in_order = args.dataloader_type != "cyclic"
     # A provider that gives less than it was asked for has no more to give.
-    if is_ours and in_order and len(requests) == 1 and len(train) >= requests[0][0]:
+    has_places = is_ours and len(requests) == 1 and len(train) >= requests[0][0]
+    if has_places and (in_order or _leaves_the_cyclic_order(is_other_data)):
         return _mix(train, end, is_other_data), valid, test
 
-    args.data_position = None
+    args.data_position = _cyclic_position(train).to_json() if has_places else None
     if is_other_data:
         warn_of_another_order("the train data, its split or its weights")
     if is_ours:
@@ -105,6 +106,25 @@ def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     if train is not None and in_order:
         train = _extended(provider, train, max(wanted[0], train_samples_needed(args)))
     return train, valid, test
+
+
+def _leaves_the_cyclic_order(is_other_data: bool) -> bool:
+    """A shuffle of the new blend would know nothing of what has been read."""
+    args = get_own_args()
+    stored = getattr(args, "data_position", None) if args.consumed_train_samples else None
+    if not stored or (position := Position.from_json(stored)).shuffle is None:
+        return False
+    if not is_other_data and len(position.stages) == 1:
+        return False
+    _tell("> since the mix changed, the train data is read as with --dataloader-type single")
+    return True
+
+
+def _cyclic_position(train: Any) -> Position:
+    args, position = get_own_args(), first_position(train)
+    layout = args.micro_batch_size, args.data_parallel_size, args.data_sharding
+    position.shuffle = Shuffle(len(train), *layout)
+    return position
 
 
 def _mix(train: Any, end: int, is_other_data: bool) -> Mix:

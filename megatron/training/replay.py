@@ -128,13 +128,17 @@ def _samples(
 
     batch, first, size = _place_of(iteration, args)
     entries: Sequence[int] = range(first, first + size)
-    if args.dataloader_type == "cyclic":
+    read, mix = train.__getitem__, train if isinstance(train, Mix) else None
+    if mix is None and args.dataloader_type == "cyclic":
         entries = _cyclic_entries(len(train), first, size, batch, args.data_sharding)
+    elif mix and (shuffle := mix.position.shuffle) and first < mix.position.stages[1].start:
+        entries = _cyclic_entries(shuffle.size, first, size, batch, shuffle.data_sharding)
+        read, mix = mix.shuffled_entry, None
     samples = []
     for number, entry in enumerate(entries, start=first):
-        item = train[entry]
+        item = read(entry)
         ids = item["text"][item["padding_mask"] > 0] if "padding_mask" in item else item["text"]
-        path, place = train.origin(entry) if isinstance(train, Mix) else (None, None)
+        path, place = mix.origin(entry) if mix else (None, None)
         samples.append(Sample(number, path, place, ids.tolist()))
     return samples
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from megatron.data import _blend_index, gpt_dataset
 from megatron.data._cache import indexes_put_off
-from megatron.data._position import Position
-from megatron.data.mix import Mix, later_seed
+from megatron.data._position import Position, Shuffle
+from megatron.data.data_samplers import MegatronPretrainingRandomSampler as Cyclic
+from megatron.data.mix import Mix, first_position, later_seed
 from megatron.errors import UsageError
 from tests.datasets.support import build, counting_documents, plain_samples, texts, write_data
 
@@ -138,3 +139,25 @@ def test_a_place_beyond_32_bits(paths):
     stored = json.dumps({"version": 1, "entries": entries, "stages": stages})
     mix, _ = start(paths, {0: 1, 1: 1}, stored, far + 2, far + 9)
     assert [mix.origin(far + n) for n in (2, 3)] == [(paths[0], 5), (paths[1], 0)]
+
+
+@pytest.mark.parametrize("sharding", [True, False])
+@pytest.mark.parametrize("blend", [False, True])
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_a_new_mix_goes_on_with_what_the_cyclic_sampler_left(paths, sharding, blend, blocks):
+    train = build(*paths[: 1 + blend], split="1", requests=(REQUEST, 0, 0))[0]
+    samplers = [Cyclic(len(train), 0, 2, rank, 3, sharding) for rank in range(3)]
+    entries = [e for sampler in samplers for batch in list(sampler)[:blocks] for e in batch]
+    seen = [train[entry]["text"].tolist() for entry in entries]
+    position = first_position(train)
+    position.shuffle = Shuffle(len(train), 2, 3, sharding)
+
+    consumed = len(seen)
+    mix, stored = start(paths, {2: 1}, json.dumps(position.to_json()), consumed, consumed + 5)
+    mix, stored = start(paths, {0: 1, 1: 1}, stored, consumed + 5, consumed + 105)
+    assert [mix.shuffled_entry(entry)["text"].tolist() for entry in entries] == seen
+    assert sum(share.read for share in mix.shares) == consumed
+    seen += read(mix, consumed + 5, consumed + 105)
+    for k, entry in enumerate(position.entries):
+        whole = plain_samples(DOCUMENTS[k], entry.requests[0], 4, 1)
+        assert sorted([s for s in seen if s[0] // 1000 == k][: len(whole)]) == sorted(whole)

@@ -8,6 +8,7 @@ import torch
 import pretrain_gpt
 from megatron.data.indexed_dataset import open_dataset
 from megatron.errors import UsageError
+from megatron.tools import inspect_data
 from tests.checkpointing.test_resume import in_folder, print_samples, samples_of, twenty_samples
 from tests.datasets.support import counting_documents, plain_samples, write_data
 from tests.support.jobs import ONE_PROCESS, TINY, Layout, train
@@ -55,6 +56,24 @@ def test_weights_and_data_sets_change_on_resume(paths, tmp_path, has_position):
     assert "the mix has changed" in second.output
     rows = [line.split() for line in third.output.splitlines() if line.endswith(f"  {a}")]
     assert rows == [["0.5", "21", "12", "20", "0.95", a]]
+
+
+@slow
+def test_weights_change_under_the_cyclic_sampler(paths, tmp_path, capsys):
+    a, b, _ = paths
+    flags = f"--split 1 --train-iters 5 --dataloader-type cyclic {in_folder(tmp_path)}"
+    after = f"{flags} --data-path 1 {a} 3 {b}"
+    legs = f"{flags} --data-path 1 {a} 1 {b} --exit-interval 2", f"{after} --exit-interval 3", after
+    runs = [train(leg, base=BASE, forward_step=print_samples) for leg in legs]
+    samples = samples_of(*runs)
+    assert len(set(samples)) == 40
+    assert sets_of(samples[16:24]).count(0) == 2
+    assert "repeated or skipped" not in runs[1].output + runs[2].output
+    capsys.readouterr()
+    for iteration in range(1, 6):
+        inspect_data.main(f"{BASE} {after} --json --iteration {iteration}".split())
+    shown = capsys.readouterr().out.splitlines()
+    assert [tuple(json.loads(line)["ids"]) for line in shown] == samples
 
 
 def save_as_v25_does():
