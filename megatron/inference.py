@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Collection, Sequence
 from contextlib import redirect_stdout
+from pathlib import Path
 
 from torch import nn
 
@@ -82,7 +83,7 @@ def _saved_kind(flags: Namespace) -> str:
         raise UsageError("missing --load.\nName the folder of the model's checkpoint.")
     root, step = storage.newest_phase(flags.load, up_to=flags.phase), flags.ckpt_step
     errors = []
-    for path in (root, *storage.fallbacks(root, step)):
+    for path in (Path(root), *storage.fallbacks(root, step)):
         try:
             checkpoint = storage.open_checkpoint(path, flags.num_attention_heads, step)
         except storage.DamagedCheckpointError as error:

@@ -72,7 +72,7 @@ def _newest_values(args: Namespace, explicit: Container[str]) -> dict[str, Any]:
     if not root:
         raise UsageError("--use-checkpoint-args needs --load.\nName the checkpoint's folder.")
     errors: list[UsageError] = []
-    for path in (root, *storage.fallbacks(root, step)):
+    for path in (Path(root), *storage.fallbacks(root, step)):
         try:
             checkpoint = storage.open_checkpoint(path, args.num_attention_heads, step)
             if checkpoint is None:

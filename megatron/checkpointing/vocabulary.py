@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from megatron import storage
 from megatron.arguments.from_checkpoint import starting_point
@@ -32,7 +33,7 @@ def keep_saved_rows(args: Namespace) -> None:
 
 def _saved_rows(args: Namespace) -> int | None:
     root, step = starting_point(args)
-    for path in (root, *storage.fallbacks(root, step)) if root else ():
+    for path in (Path(root), *storage.fallbacks(root, step)) if root else ():
         with suppress(storage.DamagedCheckpointError):  # loading reports that
             checkpoint = storage.open_checkpoint(path, args.num_attention_heads, step)
             if checkpoint is None:

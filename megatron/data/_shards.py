@@ -46,7 +46,7 @@ class Shard:
             if missing := [key for key in keys if not hasattr(file.get(key), "shape")]:
                 found = ", ".join(sorted(file)) or "nothing"
                 raise _wrong(path, f"lacks {', '.join(missing)}; it holds {found}")
-            shapes = {key: file[key].shape or () for key in keys}
+            shapes: dict[str, Any] = {key: file[key].shape or () for key in keys}
             for key in keys:
                 if file[key].dtype.kind not in "iub":
                     raise _wrong(path, f"has {key} of the type {file[key].dtype}, not integers")

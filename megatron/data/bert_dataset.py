@@ -109,7 +109,8 @@ class BertDataset(SampledDataset):
         whole = np.concatenate(sentences).astype(np.int64)
         check_ids(np.append(whole, 0), len(self.masker.continues_word), self.data_prefix)
         pair = np.split(whole, [sum(map(len, sentences[:cut]))])
-        first, second = _truncated(*(pair[::-1] if swapped else pair), target, rng)
+        first, second = pair[::-1] if swapped else pair
+        first, second = _truncated(first, second, target, rng)
 
         parts: list[Any] = [[special.cls], first, [special.sep]]
         tokens = np.concatenate(parts + ([second, [special.sep]] if len(second) else []))

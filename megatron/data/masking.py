@@ -115,8 +115,7 @@ def padded_sample(
     """An entry of a BERT data set, from the values at its real tokens."""
     rows = np.zeros((5, length), np.int64)
     rows[0], rows[2] = pad, -1
-    for row, values in zip(rows, (text, types, labels, labels >= 0, 1), strict=True):
-        row[: len(text)] = values
+    rows[:, : len(text)] = text, types, labels, labels >= 0, np.ones_like(text)
     keys = ("text", "types", "labels", "loss_mask", "padding_mask")
     return {**dict(zip(keys, rows, strict=True)), **scalars}
 

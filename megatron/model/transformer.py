@@ -67,7 +67,7 @@ class Positions:
     mask: AttentionMask
     rotation: Rotation | None = None
     wanted: Stream | None = None
-    """The tokens whose final states will be read. The last layer drops the others after attention."""
+    """The tokens whose final states are read. The last layer drops the rest after attention."""
 
     def kept_by(self, is_last: bool) -> Stream:
         return self.wanted if is_last and self.wanted is not None else self.stream

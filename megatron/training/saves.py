@@ -62,6 +62,12 @@ class Saves:
                 "as abandoned. To go on from them instead, give that folder to --load, without "
                 "--finetune or --ckpt-step."
             )
+        newest = storage.newest_phase(args.save)
+        if newest != args.save and args.iteration < args.train_iters:
+            print_rank_0(
+                f"warning: {newest} holds a later phase, which this run does not change. Tools "
+                f"that are given {root} go on reading that one."
+            )
 
     def save_if_due(self, iteration: int) -> None:
         """Also makes up for a save that fell due in a step for which this was not called."""
