@@ -6,6 +6,7 @@ be repeated bit for bit. Tests compare each with its textbook form, in `plain` o
 
 from megatron.kernels.attention import attention
 from megatron.kernels.dropout import dropout_add
+from megatron.kernels.gelu import gelu_tanh
 from megatron.kernels.gradients import deferred_weight_gradients
 from megatron.kernels.linear import InputExchange, embedding, linear
 from megatron.kernels.loss import Regularizers, VocabShard, cross_entropy, linear_cross_entropy
@@ -22,6 +23,7 @@ __all__ = [
     "deferred_weight_gradients",
     "dropout_add",
     "embedding",
+    "gelu_tanh",
     "layer_norm",
     "linear",
     "linear_cross_entropy",

@@ -13,6 +13,7 @@ from megatron import cpu, device
 from megatron.kernels.document_attention import document_attention
 from megatron.kernels.dropout import keep_mask, keep_scale
 from megatron.kernels.masks import AttentionMask
+from megatron.kernels.matmul import batched_matmul
 
 _BLOCK = 128
 MAX_KEPT_SCORES = 2**25
@@ -105,7 +106,7 @@ class _Plan:
         self, query: Tensor, key: Tensor, rows: slice, columns: slice
     ) -> tuple[Tensor, Tensor | None]:
         """`[batch * head, rows, columns]`, and the dropout mask of the same shape."""
-        scores = torch.bmm(query[:, rows], _part(key, columns).mT)
+        scores = batched_matmul(query[:, rows], _part(key, columns).mT)
         if self.bias is not None:
             scores.unflatten(0, (self.batch, -1)).add_(self.bias[:, :, rows, columns])
         elif self.causal:
@@ -154,7 +155,7 @@ class _BlockedAttention(torch.autograd.Function):
         kept: list[Tensor | None] = []
         for rows, columns in blocks:
             p, keep = plan.probabilities(q, k, rows, columns)
-            block = torch.bmm(p if keep is None else p * keep, v[:, columns])
+            block = batched_matmul(p if keep is None else p * keep, v[:, columns])
             output[:, :, rows] = block.unflatten(0, (batch, heads))
             if keep_all:
                 kept += [p, keep]
@@ -173,13 +174,13 @@ class _BlockedAttention(torch.autograd.Function):
         for index, (rows, columns) in enumerate(plan.blocks(q.shape[1], k.shape[1])):
             p, keep = kept[2 * index : 2 * index + 2] or plan.probabilities(q, k, rows, columns)
             grad_rows = grad[:, rows].contiguous()
-            grad_v[:, columns].add_(torch.bmm((p if keep is None else p * keep).mT, grad_rows))
-            grad_p = torch.bmm(grad_rows, _part(v, columns).mT)
+            grad_v[:, columns].add_(batched_matmul((p if keep is None else p * keep).mT, grad_rows))
+            grad_p = batched_matmul(grad_rows, _part(v, columns).mT)
             if keep is not None:
                 grad_p.mul_(keep)
             grad_scores = _through_softmax(grad_p, p)
-            grad_q[:, rows] = torch.bmm(grad_scores, k[:, columns])
-            grad_k[:, columns].add_(torch.bmm(grad_scores.mT, q[:, rows]))
+            grad_q[:, rows] = batched_matmul(grad_scores, k[:, columns])
+            grad_k[:, columns].add_(batched_matmul(grad_scores.mT, q[:, rows]))
         grads = grad_q.mul_(ctx.scales[0]), grad_k, grad_v.mul_(ctx.scales[1])
         grad_q, grad_k, grad_v = (g.to(q.dtype).unflatten(0, (plan.batch, -1)) for g in grads)
         return grad_q, grad_k, grad_v, None

@@ -10,6 +10,8 @@ from megatron import cpu
 
 # Below this many multiply-adds, setting up oneDNN costs more than it saves.
 _ONEDNN_MIN_WORK = 2**24
+# The same for each thread's part of one pair of a batched product.
+_ONEDNN_MIN_PAIR = 2**21
 # A product that is added into a buffer goes through a temporary of at most this many elements.
 _TEMPORARY_ELEMENTS = 2**22
 # A 16-bit product made in fp32 is widened this many elements at a time: it may be the logits.
@@ -59,6 +61,14 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if _use_onednn(a, b):
         return _onednn(a, b, bias)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`torch.bmm`. oneDNN has no such form within reach, so it takes large pairs one by one."""
+    is_large = a.shape[1] * a.shape[2] * b.shape[2] >= _ONEDNN_MIN_PAIR * torch.get_num_threads()
+    if is_large and a.is_cpu and a.dtype == torch.float32 and len(a) and _onednn_beats_blas():
+        return torch.stack([_onednn(left, right, None) for left, right in zip(a, b, strict=True)])
+    return torch.bmm(a, b)
 
 
 def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

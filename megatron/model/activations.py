@@ -1,12 +1,13 @@
 """The MLP's activation functions, by name."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from megatron import kernels
 
 
 def _spelled_out_gelu(x: Tensor) -> Tensor:
@@ -28,6 +29,6 @@ class Activation(NamedTuple):
 ACTIVATIONS = {
     "gelu": Activation(F.gelu),
     "gelu_onnx": Activation(_spelled_out_gelu),
-    "gelu_tanh": Activation(partial(F.gelu, approximate="tanh")),
+    "gelu_tanh": Activation(kernels.gelu_tanh),
     "swiglu": Activation(_swiglu, inputs=2),
 }

@@ -26,6 +26,7 @@ def dtype(request, monkeypatch):
     matmul = import_module("megatron.kernels.matmul")
     monkeypatch.setattr(matmul, "_onednn_beats_blas", lambda: route == "onednn")
     monkeypatch.setattr(matmul, "_ONEDNN_MIN_WORK", 0)
+    monkeypatch.setattr(matmul, "_ONEDNN_MIN_PAIR", 0)
     monkeypatch.setattr(matmul, "_TEMPORARY_ELEMENTS", 2**10)
     monkeypatch.setattr(matmul, "_WIDENED_ELEMENTS", 2**14)
     monkeypatch.setattr(cpu, "is_native", lambda dtype: route != "widened" or dtype.itemsize > 2)

@@ -1,7 +1,10 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from megatron import kernels
 from megatron.kernels import dropout_add, layer_norm, squared_norms
 from tests.kernels.support import DTYPES, assert_twins, randn
 
@@ -64,3 +67,22 @@ def test_squared_norms_equal_float64_sums(precision):
     tensors = [randn(*shape, dtype=precision) * 300 for shape in [(), (5,), (900, 700), (2, 3, 4)]]
     expected = torch.stack([tensor.double().square().sum() for tensor in tensors])
     torch.testing.assert_close(squared_norms(tensors), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rms_norm_of_strided_heads(dtype):
+    assert_twins(
+        lambda x, weight: kernels.rms_norm(x[:, :, 1], weight, 1e-5),
+        lambda x, weight: F.rms_norm(x[:, :, 1], [16], weight, 1e-5),
+        [randn(9, 3, 2, 16, dtype=dtype), randn(16, dtype=dtype, seed=1)],
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_gelu_over_several_blocks_and_far_from_zero(dtype):
+    x = 3 * randn(300, 500, dtype=dtype).t()
+    assert_twins(kernels.gelu_tanh, partial(F.gelu, approximate="tanh"), [x])
+    x[0, :3] = torch.tensor([-6e4, 6e4, 0])
+    output = kernels.gelu_tanh(x.requires_grad_())
+    output.sum().backward()
+    assert output[0, :3].tolist() == [0, x[0, 1], 0] and x.grad[0, :3].tolist() == [0, 1, 0.5]
