@@ -18,6 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from megatron import device
 from megatron.distributed.buckets import gather_in_place
+from megatron.distributed.fsdp_guards import guard
 from megatron.distributed.gradient_buffer import main_gradient
 from megatron.mpu import groups
 from megatron.mpu.deferred import fill_deferred
@@ -31,7 +32,7 @@ def shard(module: nn.Module) -> None:
 
     Deferred weights get their first values only now, so a rank draws and holds just its rows.
     """
-    # Its warning is for callers who change a module's output in place, and our blocks have none.
+    # Its warning is for outputs that are changed in place, which `guard` makes safe.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     mesh, slots = _mesh(), list[_Slot]()
     scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
@@ -48,6 +49,7 @@ def shard(module: nn.Module) -> None:
         _choose_collectives(unit)
         unit.register_forward_pre_hook(partial(_restore_attributes, own))
         slots += own
+    guard(module, units[:-1])
     module._apply(lambda t: torch.zeros_like(t, device=device.current()) if t.is_meta else t)
     for owner, name, attributes in slots:
         _add_held_rows(getattr(owner, name), attributes)

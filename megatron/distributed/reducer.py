@@ -68,6 +68,8 @@ class Reducer:
         finally:
             for hook in hooks:
                 hook.remove()
+        # Another chunk's buckets may come next, so no rank may keep back any of these.
+        self._start_complete([0] * len(self._buckets))
 
     def run_last(self, work: DeferredWork) -> None:
         """Make a step's last weight gradients, and start each bucket once it has its own."""

@@ -1,10 +1,13 @@
 """Building a model with its large weights on the meta device, to fill only a part of each later."""
 
+import sys
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -31,6 +34,17 @@ class _NoticeUseOfValues(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+class _NoticeSkippedInit(TorchFunctionMode):
+    """Some of `nn.init`, such as `trunc_normal_`, ask if a tensor is meta and then do nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_asking = getattr(func, "__self__", None) is Tensor.is_meta
+        if is_asking and result and sys._getframe(1).f_globals is vars(nn.init):
+            raise NotImplementedError("nn.init needs the values of a weight")
+        return result
+
+
 def build_deferred(build: Callable[[], nn.Module]) -> nn.Module:
     """`build()`, with no memory behind the weights that a seed and a name determine.
 
@@ -39,10 +53,11 @@ def build_deferred(build: Callable[[], nn.Module]) -> nn.Module:
     global _deferring
     _deferring = True
     try:
-        with _NoticeUseOfValues(), torch.random.fork_rng(devices=[]):
+        with _NoticeUseOfValues(), _NoticeSkippedInit(), torch.random.fork_rng(devices=[]):
             module = build()
             generator_state = torch.get_rng_state()
-        if all(hasattr(p, "fill_later") for p in module.parameters() if p.is_meta):
+        tensors = chain(module.parameters(), module.buffers())
+        if all(hasattr(tensor, "fill_later") for tensor in tensors if tensor.is_meta):
             torch.set_rng_state(generator_state)
             return module
     except RuntimeError:  # one that has another cause comes again below

@@ -55,6 +55,7 @@ def initialize_sharding(size: int, timeout: timedelta | None = None) -> None:
     layout = Layout(_size("tensor"), _size("pipeline"), _size("data"))
     for kind, member_lists in layout.shard_groups(size).items():
         _make_groups(kind, member_lists, timeout)
+    _make_groups("data control", layout.groups()["data"], timeout, backend="gloo")
 
 
 def _make_groups(
@@ -149,6 +150,11 @@ def get_data_parallel_group() -> ProcessGroup:
 def get_gradient_group() -> ProcessGroup:
     """The data-parallel ranks again, so that reductions need keep no order with a script's own."""
     return _group("gradient")
+
+
+def get_data_control_group() -> ProcessGroup:
+    """With sharding, the data-parallel ranks over gloo, where a message waits for no GPU."""
+    return _group("data control")
 
 
 def get_shard_group() -> ProcessGroup:

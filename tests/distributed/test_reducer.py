@@ -57,9 +57,10 @@ def step(model, orders, reentrant=False, deferred=False):
         loss = model(batch(dist.get_rank()), orders[dist.get_rank()], reentrant)
         with deferred_weight_gradients() if deferred else model.reducer.last_backward() as work:
             loss.backward()
+            started = len(model.reducer._sums)
         if deferred:
             model.reducer.run_last(work)
-        started = len(model.reducer._sums)
+            started = len(model.reducer._sums)
         model.reducer.scale(3)
         model.allreduce_gradients()
     expected = [3 * gradient for gradient in mean_gradients(Chain(), orders)]

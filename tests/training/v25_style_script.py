@@ -87,7 +87,7 @@ def step(iterator, model):
     mask, counted, positions = get_ltor_masks_and_position_ids(ids, get_tokenizer().eod, *resets)
     timers("batch-generator").stop()
     inner = unwrap_model(model, (TorchDDP, LocalDDP, Float16Module))
-    assert type(inner) is HouseModel
+    assert isinstance(inner, HouseModel)
     return model(ids, positions, mask), partial(score, labels, counted, inner.training)
 
 
