@@ -28,7 +28,7 @@ def guard(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
 
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
-    """A hook on the output gathers the weights again, and a view that is changed loses its hooks."""
+    """A hook on the output gathers the weights again, and a changed view loses its hooks."""
     if not any(map(_is_trained_view, tree_leaves(output))):
         return output
     return tree_map_only(_is_trained_view, Tensor.clone, output)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatron import device, mpu
 from megatron.model.cache import LayerCache
 from megatron.model.module import ModuleWrapper
-from megatron.model.transformer import ParallelTransformerLayer
+from megatron.model.transformer import ParallelTransformer
 from megatron.mpu.groups import select_chunk
 from megatron.pipeline.transport import PendingExchange
 
@@ -40,7 +40,7 @@ class Decoder:
     def next_logits(self) -> Tensor | None:
         """`[b, padded vocabulary]` on the last stage, and None on the others."""
         new = slice(self._cached, self._width)
-        inputs = self._tokens[:, new], self._positions[:, new].clamp(min=0), self._mask()
+        inputs, mask = (self._tokens[:, new], self._positions[:, new].clamp(min=0)), self._mask()
         if self._uses_cache:
             self._cached = self._width
         logits, chunk_before = None, mpu.get_virtual_pipeline_model_parallel_rank()
@@ -50,7 +50,10 @@ class Decoder:
                 source = mpu.get_pipeline_model_parallel_prev_rank()
                 hidden = PendingExchange([], [source], scatter=False).take(0)
                 chunk.set_input_tensor(hidden)  # type: ignore[operator]
-            output = chunk(*inputs, layer_past=self._caches[index] or None, **self._options[index])
+            past = self._caches[index] or None
+            # A stage without layers has no past for the mask to fit, and no use for a mask.
+            own_mask = None if self._uses_cache and past is None else mask
+            output = chunk(*inputs, own_mask, layer_past=past, **self._options[index])
             if mpu.is_pipeline_last_stage():
                 logits = output[:, -1]
             else:
@@ -94,9 +97,9 @@ def evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
 
 
 def _count_layers(chunk: nn.Module) -> int:
-    count = sum(isinstance(module, ParallelTransformerLayer) for module in chunk.modules())
-    assert count, "a cache needs a model that is built on get_language_model(); use --recompute"
-    return count
+    stacks = [module for module in chunk.modules() if isinstance(module, ParallelTransformer)]
+    assert stacks, "a cache needs a model that is built on get_language_model(); use --recompute"
+    return sum(len(stack.layers) for stack in stacks)
 
 
 def _options(chunk: nn.Module) -> dict[str, Any]:

@@ -41,6 +41,12 @@ def test_a_file_gives_the_greedy_tokens_of_transformers(model, prompts):
     assert messages.count("line 3: stopped after 4 new tokens") == 1
 
 
+def test_a_stage_may_have_no_layers(model, prompts):
+    flags = f"{model} {prompts} {SAMPLED} --micro-batch-size 3"
+    stages = "--pipeline-model-parallel-size 3 --pipeline-layers 0,-1,0"
+    assert run_tool(main, f"{flags} {stages}", 3)[0] == run_tool(main, flags)[0]
+
+
 def test_samples_are_the_same_on_every_layout_and_batch_size(model, prompts):
     alone, _ = run_tool(main, f"{model} {prompts} {SAMPLED} --micro-batch-size 1")
     records = [json.loads(line) for line in alone.splitlines()]

@@ -92,7 +92,7 @@ def test_interleaved_chunks_may_use_different_weights_on_each_replica():
 @slow
 def test_fsdp_names_a_member_that_only_some_ranks_call():
     model = partial(Choosy, listed=True)
-    with pytest.raises(UsageError, match="reached rare0.0 and another the end of the model"):
+    with pytest.raises(UsageError, match=r"reached rare0\.0 and another the end of the model"):
         toy_job.train(FSDP, Layout(data=2), model=model, forward_step=choosy_step)
 
 
