@@ -1,7 +1,6 @@
 """BERT and RoBERTa to and from `transformers`, which is the oracle for the model too."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -133,7 +132,7 @@ def test_the_files_of_an_older_release(tmp_path, capsys):
     tensors["bert.embeddings.position_ids"] = torch.arange(26)[None]
     tensors["cls.predictions.decoder.bias"] = tensors["cls.predictions.bias"].clone()
     save_file(tensors, folder / "model.safetensors")
-    shutil.copy(VOCAB, folder)
+    (folder / "vocab.txt").write_bytes(VOCAB.read_bytes().replace(b"\n", b" \r\n") + b"\r\n")
     actual, metadata = stored(convert(folder, tmp_path / "old", "megatron"))
     assert_same_bits(
         actual, {k: x for k, x in expected.items() if "pooler" not in k and "binary" not in k}

@@ -36,8 +36,8 @@ def wordpiece_engine(
 
 def imported_wordpiece(source: str, files: Mapping[str, bytes]) -> StoredTokenizer:
     """What `BertTokenizer` makes of these files. Our WordPiece would add two ids to them."""
-    lines = decode(source, "vocab.txt", files["vocab.txt"]).removesuffix("\n").split("\n")
-    vocab = {line.removesuffix("\r"): number for number, line in enumerate(lines)}
+    lines = decode(source, "vocab.txt", files["vocab.txt"]).rstrip(" \t\r\n").split("\n")
+    vocab = {line.strip(" \t\r"): number for number, line in enumerate(lines)}
     if missing := [token for token in ROLES.values() if token not in vocab]:
         raise UsageError(
             f"vocab.txt of {source} has no line for {', '.join(missing)}.\n"
