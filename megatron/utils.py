@@ -106,6 +106,8 @@ def print_params_min_max_norm(optimizer: Any, iteration: int) -> None:
     rows = ["iteration, rank, index, tensor-model-parallel, min, max, norm"]
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     for index, weight in enumerate(weights, start=1):
+        if not weight.numel():  # FSDP may leave a rank no rows
+            continue
         split = int(getattr(weight, "tensor_model_parallel", False))
         figures = ", ".join(f"{x:.6E}" for x in (weight.min(), weight.max(), weight.norm()))
         rows.append(f"{iteration:7d}, {_rank():4d}, {index:4d}, {split:2d}, {figures}")

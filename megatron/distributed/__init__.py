@@ -7,6 +7,7 @@ from megatron.distributed.replicas import (
     tie_across_stages,
     tied_weight,
 )
+from megatron.distributed.unsharding import whole_weights
 
 __all__ = [
     "GradientBuffer",
@@ -16,4 +17,5 @@ __all__ = [
     "tie_across_stages",
     "tied_weight",
     "wait_for_weights",
+    "whole_weights",
 ]

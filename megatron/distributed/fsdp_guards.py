@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from megatron.distributed.unsharding import is_kept_whole
 from megatron.errors import UsageError
 from megatron.mpu import groups
 
@@ -38,8 +39,10 @@ def _is_trained_view(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and value._base is not None
 
 
-def _keep_step(places: Sequence[str], number: int, *unused: Any) -> None:
+def _keep_step(places: Sequence[str], number: int, module: nn.Module, *unused: Any) -> None:
     """Ranks that gathered different blocks together would hang, or get a mix of their rows."""
+    if is_kept_whole(module):
+        return
     extremes = torch.tensor([-number, number], device="cpu")
     dist.all_reduce(extremes, dist.ReduceOp.MAX, groups.get_data_control_group())
     first, last = extremes.abs().tolist()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron import device, mpu
+from megatron.distributed import whole_weights
 from megatron.distributed.collectives import from_all_ranks
 from megatron.errors import UsageError
 from megatron.generation._decoder import Decoder, evaluating
@@ -62,13 +63,14 @@ def generate_steps(
     for prompt, completion in zip(prompts, completions, strict=True):
         completion.finish = _limit_reached(prompt, completion, limits)
     running = [index for index, completion in enumerate(completions) if completion.finish is None]
-    if not running:
-        yield completions
-        return
+    # Replicas stop at different steps, and one that has nothing to do still holds some weights.
+    with whole_weights(chunks), evaluating(chunks):
+        if not running:
+            yield completions
+            return
 
-    steps = max(limits.room(len(prompts[index].tokens)) for index in running)
-    decoder = Decoder(chunks, [prompts[index].tokens for index in running], steps, cache)
-    with evaluating(chunks):
+        steps = max(limits.room(len(prompts[index].tokens)) for index in running)
+        decoder = Decoder(chunks, [prompts[index].tokens for index in running], steps, cache)
         for step in range(steps):
             with torch.inference_mode():  # not across the yield, where the caller's code runs
                 batch = [prompts[index] for index in running]

@@ -1,6 +1,7 @@
 """Models of a user's own under sharding: the one-process result, or an error that says why."""
 
 from functools import partial
+from itertools import repeat
 
 import pytest
 import torch
@@ -10,10 +11,15 @@ import pretrain_gpt
 from megatron import get_args
 from megatron.distributed import buckets
 from megatron.errors import UsageError
+from megatron.generation._loop import Limits, generate_in_batches
+from megatron.generation._sampling import Prompt, Sampling
 from megatron.mpu import groups
 from megatron.mpu.deferred import build_deferred, device_for_named_weights
+from megatron.mpu.placements import held
+from megatron.training import setup_model_and_optimizer, train_step
 from tests.support import jobs
 from tests.support.jobs import Layout, assert_same_run, assert_tensors_close
+from tests.support.ranks import run_ranks
 from tests.training import toy_job
 from tests.training.toy_job import layer
 
@@ -129,3 +135,24 @@ def test_all_ranks_skip_a_step_that_overflows_on_one(sharding):
     run = jobs.train(f"{flags} {sharding}", Layout(data=2), forward_step=overflowing_step)
     assert run.values("skipped") == [False, True, False]
     assert all(weight.isfinite().all() for weight in run.weights.values())
+
+
+def generate_and_train(flags):
+    """Of three prompts, the second replica gets one that soon ends, and then none."""
+    jobs.initialize(f"--num-layers 2 --global-batch-size 4 {flags}")
+    model, optimizer, schedule = setup_model_and_optimizer(pretrain_gpt.model_provider)
+    batches, results = repeat({"text": torch.arange(34).view(2, 17)}), []
+    prompts = [Prompt(list(range(n)), n) for n in (1, 5, 2)]
+    limits = Limits(max_new_tokens=4, max_length=6, vocab_size=100)
+    for _ in range(2):
+        results += generate_in_batches(model, prompts, 1, limits, Sampling())
+        train_step(pretrain_gpt.forward_step, batches, model, optimizer, schedule)
+    return results, [weight.numel() for weight in map(held, model[0].parameters())]
+
+
+@slow
+def test_a_sharded_model_generates_between_steps():
+    (ours, rows), (expected, whole) = (
+        run_ranks(2, generate_and_train, flags).values[0] for flags in (FSDP, "")
+    )
+    assert ours == expected and 2 * sum(rows) == sum(whole)
