@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron.distributed import sum_tied_gradients
 from megatron.distributed.losses import average_logged
+from megatron.errors import UsageError
 from megatron.global_vars import get_current_global_batch_size, get_timers
 from megatron.model.distributed import overlapping_communication
+from megatron.mpu.groups import get_shard_size
 from megatron.schedules import ForwardStepFunc, get_forward_backward_func
 from megatron.utils import ALL_WRAPPERS, unwrap_model
 
@@ -22,6 +25,11 @@ def train_step(
 ) -> tuple[dict[str, Tensor], int, float | None, int | None]:
     """Returns the logged values (on the last stage), 1 if the update was skipped and else 0, the
     gradient's norm before clipping, and the number of zeros in it."""
+    if get_shard_size() > 1 and isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(
+            f"{type(optimizer).__name__} cannot update state that the ranks share out.\n"
+            "Build the optimizer with get_megatron_optimizer(), or remove the flag that shards."
+        )
     timers = get_timers()
     for chunk in model:
         chunk.zero_grad_buffer()

@@ -9,7 +9,16 @@ import torch
 import pretrain_gpt
 from megatron.distributed import buckets
 from megatron.errors import UsageError
-from tests.support.jobs import DROPOUT, Layout, assert_same_run, assert_tensors_close, train
+from megatron.training import get_model, train_step
+from tests.support.jobs import (
+    DROPOUT,
+    Layout,
+    assert_same_run,
+    assert_tensors_close,
+    initialize,
+    train,
+)
+from tests.support.ranks import run_ranks
 
 slow = pytest.mark.slow
 SHORT = "--num-layers 5 --train-iters 3 --log-params-norm"
@@ -193,3 +202,15 @@ def provide_plain_module(pre_process, post_process):
 def test_a_model_that_would_ignore_an_option_is_refused(flags, layout, message):
     with pytest.raises(UsageError, match=message):
         train(flags, layout, model=provide_plain_module)
+
+
+def step_with_a_plain_optimizer():
+    initialize(OPTIMIZER)
+    model = get_model(pretrain_gpt.model_provider)
+    train_step(None, None, model, torch.optim.SGD(model[0].parameters()), None)
+
+
+@slow
+def test_an_optimizer_that_knows_nothing_of_shards_is_refused():
+    with pytest.raises(UsageError, match="SGD cannot update"):
+        run_ranks(2, step_with_a_plain_optimizer)
