@@ -1,5 +1,7 @@
 """Sequence parallelism, recomputation and packing keep less, and change no result."""
 
+import time
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -53,14 +55,17 @@ def gradients(length=12, defer=False, **options):
 
 def kept_bytes(**options):
     """What one more layer keeps for the backward pass."""
-    kept = []
-    for layers in (1, 2):
-        model = gpt(num_layers=layers, **options)
+
+    def kept_by(model):
         with PeakBytes() as memory:
             loss = model(*batch(), labels=LABELS)
-        kept.append(memory.now)
-        del loss
-    return kept[1] - kept[0]
+        time.sleep(0.02)
+        assert loss.requires_grad
+        return memory.now
+
+    # The least of several, since gloo's threads let go of a tensor some time after its collective.
+    one, two = (min(map(kept_by, [gpt(num_layers=layers, **options)] * 3)) for layers in (1, 2))
+    return two - one
 
 
 def on_two_tensor_ranks():

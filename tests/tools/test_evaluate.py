@@ -156,7 +156,7 @@ def test_a_text_is_the_same_however_it_was_saved(tmp_path, encoding, line_break)
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "has 0 token"), (b"a", "has 1 token"), (b"ok\ncaf\xe9", "line 2, column 4")],
+    [(b"", "has 0 token"), (b"a", "has 1 token"), (b"ok\ncaf\xe9", "line 2: .* after 'caf'")],
 )
 def test_bad_text(tmp_path, content, message):
     (tmp_path / "a").write_bytes(content)
