@@ -2,7 +2,9 @@
 
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO, cast
 
 from megatron.errors import UsageError
 from megatron.launch import current_launch
@@ -43,4 +45,55 @@ def print_here(message: object) -> None:
         print(f"{message}\n", end="", flush=True)
     except BrokenPipeError:
         # Ctrl-C also ends a `| tee`, and that must not cost the run its last save.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
+
+
+class _Unread:
+    """A text stream that drops what is written once its reader has left."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+        except BrokenPipeError:
+            _discard(self._stream)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except BrokenPipeError:
+            _discard(self._stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def outliving_the_reader() -> Iterator[None]:
+    """For a tool that has work to finish, even if a `| head` has left."""
+    out, err = _Unread(sys.stdout), _Unread(sys.stderr)
+    try:
+        with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
+            yield
+    finally:
+        out.flush()
+
+
+@contextmanager
+def ending_with_the_reader() -> Iterator[None]:
+    """For a tool that only prints. Cut short, it has SIGPIPE's status, and not success."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise SystemExit(141) from None
+    finally:
+        _Unread(sys.stdout).flush()
+
+
+def _discard(stream: TextIO) -> None:
+    """Later writes must not fail too, the interpreter's last flush among them."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -40,3 +41,27 @@ def test_the_checkpoint_scripts_run_from_any_folder(tmp_path):
 
     run("convert_checkpoint.py", "--load", CHECKPOINT, "--save", "out", "--to", "v2.5")
     assert "v2.5, version 3.0" in run("inspect_checkpoint.py", "out").stdout
+
+
+def without_a_reader(*arguments, stderr=subprocess.PIPE):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        command = [sys.executable, "-u", ROOT / "tools" / arguments[0], *arguments[1:]]
+        return subprocess.run(command, stdout=pipe, stderr=stderr, text=True, check=False)
+
+
+@pytest.mark.slow
+def test_a_tool_that_only_prints_ends_quietly_when_its_reader_leaves():
+    result = without_a_reader("inspect_checkpoint.py", CHECKPOINT)
+    assert (result.returncode, result.stderr) == (141, "")
+
+
+@pytest.mark.slow
+def test_a_tool_that_writes_files_outlives_its_reader(tmp_path):
+    (tmp_path / "text.txt").write_text("one two three\nfour five six\n")
+    flags = ["--input", tmp_path / "text.txt", "--output-prefix", tmp_path / "wp"]
+    flags += ["--tokenizer-type", "BertWordPieceCase", "--vocab-size", "300"]
+    result = without_a_reader("train_tokenizer.py", *flags, stderr=subprocess.STDOUT)
+    assert result.returncode == 0
+    assert "three" in (tmp_path / "wp-vocab.txt").read_text()

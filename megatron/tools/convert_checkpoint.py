@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron import conversion, storage
+from megatron.console import outliving_the_reader
 from megatron.conversion import Contents
 from megatron.conversion._contents import EMBEDDINGS
 from megatron.corpus._command import clean_stop, positive_int
@@ -166,6 +167,7 @@ def _convert(args: argparse.Namespace) -> None:
         print(f"note: {note}")
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     with short_errors(), clean_stop():

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from megatron.console import is_last_rank, print_rank_last
+from megatron.console import is_last_rank, outliving_the_reader, print_rank_last
 from megatron.corpus._command import positive_int
 from megatron.data.masking import SpecialTokens
 from megatron.errors import UsageError
@@ -139,6 +139,7 @@ def _score_bert(model: Sequence[nn.Module], stream: Stream) -> tuple[dict[str, A
 _SCORERS = {"gpt": _score_gpt, "bert": _score_bert}
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     model = load_model(_add_flags, argv, also_accepts=["--metrics-file"], kinds=_SCORERS)
     args = get_args()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from megatron.arguments.inference import read_inference_flags
+from megatron.console import outliving_the_reader
 from megatron.corpus._command import positive_int
 from megatron.data.masking import SpecialTokens
 from megatron.errors import UsageError
@@ -84,6 +85,7 @@ def _report(tokenizer: Tokenizer, text: str, masks: list[list[Guess]], as_json: 
     return "".join([f"{filled}\n", *(f"  {n}: {line}\n" for n, line in enumerate(lines, start=1))])
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     report_errors_briefly()
     argv = sys.argv[1:] if argv is None else argv

@@ -1,7 +1,6 @@
 """Continue prompts with the GPT model of a checkpoint, on any layout."""
 
 import json
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from torch import nn
 
 from megatron.arguments.inference import read_inference_flags
 from megatron.arguments.parser import flags_in
+from megatron.console import ending_with_the_reader
 from megatron.errors import UsageError
 from megatron.faults import report_errors_briefly
 from megatron.generation import (
@@ -64,6 +64,7 @@ def add_flags(parser: ArgumentParser) -> ArgumentParser:
     return parser
 
 
+@ending_with_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     report_errors_briefly()
     argv = sys.argv[1:] if argv is None else argv
@@ -83,9 +84,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             _answer_one_by_one(chunks, limits, sampling)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    except BrokenPipeError:  # as with `| head`; the interpreter's last flush must not fail too
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(141) from None
 
 
 def _sampling(flags: Namespace) -> Sampling:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from megatron import text_generation_utils
 from megatron.arguments.groups import FLAGS
 from megatron.arguments.inference import read_inference_flags, training_flags_in
+from megatron.console import outliving_the_reader
 from megatron.errors import UsageError
 from megatron.faults import report_errors_briefly
 from megatron.generation import Sampling
@@ -32,6 +33,7 @@ def add_text_generate_args(parser: ArgumentParser) -> ArgumentParser:
     return parser
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     report_errors_briefly()
     argv = sys.argv[1:] if argv is None else argv

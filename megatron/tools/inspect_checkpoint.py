@@ -7,6 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from megatron.console import ending_with_the_reader
 from megatron.errors import UsageError, short_errors
 from megatron.storage import Checkpoint, DamagedCheckpointError, find_save, newest_phase
 from megatron.storage.checkpoint import FileCheck
@@ -127,6 +128,7 @@ def _inspect(args: argparse.Namespace) -> None:
         _report_files(checkpoint.check_files(), checkpoint.origin)
 
 
+@ending_with_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     with short_errors():

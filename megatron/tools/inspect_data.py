@@ -8,12 +8,13 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
 
+from megatron.console import ending_with_the_reader
 from megatron.corpus._command import add_tokenizer_arguments, positive_int
 from megatron.data._vocabulary import check_ids, check_tokenizer, tokenizer_difference
 from megatron.data.indexed_dataset import MMapIndexedDataset, TokenReader, open_dataset
@@ -174,19 +175,10 @@ def _inspect_iteration(args: argparse.Namespace, flags: Sequence[str]) -> None:
             print(f"--- sample {sample.sample}{origin}\n{text}")
 
 
-@contextmanager
-def _until_the_reader_leaves() -> Iterator[None]:
-    """For `| head`."""
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
+@ending_with_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     args, flags = _run_parser().parse_known_args(argv)
-    with short_errors(), _until_the_reader_leaves():
+    with short_errors():
         if args.iteration is not None:
             _inspect_iteration(args, flags)
         elif args.script or args.data_parallel_size or args.json:

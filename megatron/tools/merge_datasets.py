@@ -8,6 +8,7 @@ from contextlib import closing
 
 import numpy as np
 
+from megatron.console import outliving_the_reader
 from megatron.corpus._command import clean_stop
 from megatron.corpus._staging import staged_output
 from megatron.data._vocabulary import tokenizer_difference
@@ -101,6 +102,7 @@ def _check_agreement(records: dict[str, Record | None]) -> tuple[str, Record] | 
     return known[0]
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     with short_errors(), clean_stop():

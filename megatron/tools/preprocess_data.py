@@ -4,6 +4,7 @@ import argparse
 import shlex
 from collections.abc import Sequence
 
+from megatron.console import outliving_the_reader
 from megatron.corpus._command import add_tokenizer_arguments, clean_stop, positive_int
 from megatron.corpus._encoder import Encoder
 from megatron.corpus._preprocess import Output, preprocess
@@ -68,6 +69,7 @@ def _print_summary(output: Output, args: argparse.Namespace, corpus: Corpus) -> 
     print(f"  use with:  --data-path {shlex.quote(prefix)}")
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.keep_newlines and not args.split_sentences:

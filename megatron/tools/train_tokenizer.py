@@ -4,6 +4,7 @@ import argparse
 import shlex
 from collections.abc import Sequence
 
+from megatron.console import outliving_the_reader
 from megatron.corpus._command import positive_int
 from megatron.corpus._reader import Corpus
 from megatron.corpus._sample import sample_passages
@@ -88,6 +89,7 @@ def _train(args: argparse.Namespace) -> None:
     print(f"  {shlex.join(flags)}")
 
 
+@outliving_the_reader()
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     with short_errors():
