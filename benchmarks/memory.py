@@ -4,18 +4,22 @@ Every figure is the `peak_memory_bytes` of a whole run of `pretrain_gpt.py`, of 
 """
 
 import argparse
+import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.jobs import JobFailed, run_job, run_tool
 from benchmarks.workload import Workload
+from megatron import cpu
 
 MIB = 2**20
 MODEL = Workload(layers=24, hidden=768, heads=12, vocab=4096, seq_length=64)
+LONG = replace(MODEL, layers=16, seq_length=1024, micro_batch=2, microbatches=1)
 FSDP, OPTIMIZER = "--use-torch-fsdp2", "--use-distributed-optimizer"
 
 
@@ -59,9 +63,9 @@ def state(bench: Bench) -> None:
             _report(f"{flag}, {ranks} ranks", plain, bench.peak(work, ranks, flag), predicted)
 
 
-def activations(bench: Bench) -> None:
+def recomputation(bench: Bench) -> None:
     """For each token a layer keeps 16 hidden sizes, 4 of them not split, and its scores."""
-    work = replace(MODEL, layers=16, seq_length=1024, micro_batch=2, microbatches=1)
+    work = LONG
     stream = 4 * work.hidden * work.tokens_per_step
     scores = 4 * work.heads * work.tokens_per_step * (work.seq_length + 128) / 2
     plain, full = bench.peak(work, 1), "--recompute-granularity full"
@@ -70,15 +74,18 @@ def activations(bench: Bench) -> None:
         (full, (work.layers - 1) * (15 * stream + scores)),
     ):
         _report(flag, plain, bench.peak(work, 1, flag), predicted)
+
+
+def sequence(bench: Bench) -> None:
+    """The flag also makes freed pages go back, so here the run without it is told to as well."""
+    stream = 4 * LONG.hidden * LONG.tokens_per_step
     for ranks in (2, 4):
-        split, share = (
-            f"--tensor-model-parallel-size {ranks}",
-            work.layers * stream * (1 - 1 / ranks),
-        )
-        before, after = (
-            bench.peak(work, ranks, f"{split} {f}") for f in ("", "--sequence-parallel")
-        )
-        _report(f"--sequence-parallel, {ranks} ranks", before, after, 4 * share)
+        split = f"--tensor-model-parallel-size {ranks}"
+        with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(cpu.MAPPED_FROM_BYTES)):
+            before = bench.peak(LONG, ranks, split)
+        after = bench.peak(LONG, ranks, f"{split} --sequence-parallel")
+        predicted = 4 * LONG.layers * stream * (1 - 1 / ranks)
+        _report(f"--sequence-parallel, {ranks} ranks", before, after, predicted)
 
 
 def microbatches(bench: Bench) -> None:
@@ -100,7 +107,7 @@ def cap(bench: Bench) -> None:
 
 
 PARTS: dict[str, Callable[[Bench], None]] = {
-    part.__name__: part for part in (state, activations, microbatches, cap)
+    part.__name__: part for part in (state, recomputation, sequence, microbatches, cap)
 }
 
 

@@ -15,6 +15,8 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
+MAPPED_FROM_BYTES = 2**20
+
 _NATIVE_FEATURES = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
@@ -42,7 +44,7 @@ def keep_freed_pages() -> bool:
     By default each large tensor is mapped anew, so every step takes a page fault for each 4 KiB of
     activations. A step needs the same memory as the one before it, so keeping it costs little.
     """
-    if platform.libc_ver()[0] != "glibc":
+    if not _may_tune_allocator():
         return False
     mallopt = ctypes.CDLL(None).mallopt
     return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
@@ -52,10 +54,14 @@ def return_freed_pages() -> None:
     """The opposite: map each large tensor anew, so that the process holds no more than it uses.
 
     glibc reuses the room of aligned blocks badly. Where large ones come and go among small ones
-    that stay, the gaps can eat most of what sharding or recomputation has saved.
+    that stay, the gaps can eat most of what sharding has saved.
     """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+    if _may_tune_allocator():
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MAPPED_FROM_BYTES)
+
+
+def _may_tune_allocator() -> bool:
+    return platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ
 
 
 def share_cores(ranks_on_host: int) -> int:
@@ -79,8 +85,26 @@ def pin_to_own_cores(local_rank: int, ranks_on_host: int) -> None:
         return
     allowed = sorted(os.sched_getaffinity(0), key=_place_of)
     if share := len(allowed) // ranks_on_host:
+        for thread in _threads():
+            with suppress(OSError):
+                os.sched_setaffinity(thread, allowed[local_rank * share :][:share] or allowed)
+
+
+def stop_gloo_from_preempting() -> None:
+    """Keep gloo's socket threads from taking the core of the thread that wakes them.
+
+    That thread often holds a lock, on which they would then spin for their whole time slice. On a
+    busy core this makes a collective of 0.4 ms take 3.
+    """
+    for thread in _threads():
         with suppress(OSError):
-            os.sched_setaffinity(0, allowed[local_rank * share :][:share] or allowed)
+            if Path(f"/proc/self/task/{thread}/comm").read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _threads() -> list[int]:
+    """This process's threads, on Linux."""
+    return [int(folder.name) for folder in Path("/proc/self/task").glob("*")]
 
 
 def _place_of(processor: int) -> tuple[int, ...]:

@@ -118,7 +118,8 @@ def _backend(args: Namespace, launch: Launch) -> str:
 def _prepare_device(args: Namespace, launch: Launch) -> None:
     where = device.name()
     if not device.is_accelerator():
-        if args.use_torch_fsdp2:
+        splits_sequence = args.sequence_parallel and args.tensor_model_parallel_size > 1
+        if args.use_torch_fsdp2 or splits_sequence:
             cpu.return_freed_pages()
         else:
             cpu.keep_freed_pages()

@@ -1,11 +1,13 @@
 import os
 import platform
 import resource
+from pathlib import Path
 
 import pytest
 import torch
 
 from megatron import cpu
+from tests.mpu.support import connect
 from tests.support.ranks import run_ranks
 
 
@@ -49,6 +51,7 @@ def test_ranks_get_whole_cores_of_their_own(ranks, parents, expected, monkeypatc
 
     pinned = []
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cpu, "_threads", lambda: [7])
     monkeypatch.setattr(cpu, "_place_of", lambda processor: (processor % 4, processor))
     monkeypatch.setattr(os, "sched_getaffinity", affinity, raising=False)
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, own: pinned.append(set(own)), False)
@@ -78,3 +81,15 @@ def page_faults_of_each_allocation():
 def test_freed_pages_are_used_again():
     (faults,) = run_ranks(1, page_faults_of_each_allocation).values
     assert faults[-1] <= faults[0] / 10
+
+
+def policies_by_thread():
+    connect()
+    tasks = Path("/proc/self/task").iterdir()
+    return {((t / "comm").read_text().strip(), os.sched_getscheduler(int(t.name))) for t in tasks}
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="only Linux has this policy")
+def test_only_gloos_socket_threads_give_up_preempting():
+    for threads in run_ranks(2, policies_by_thread).values:
+        assert {name for name, policy in threads if policy == os.SCHED_BATCH} == {"gloo_tcp_loop"}

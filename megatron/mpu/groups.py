@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from megatron import cpu
 from megatron.mpu.layout import Layout
 
 
@@ -66,6 +67,7 @@ def _make_groups(
         if dist.get_rank() in members:
             _state.groups[kind], _state.members[kind] = group, members
             _state.ranks[kind], _state.sizes[kind] = members.index(dist.get_rank()), len(members)
+    cpu.stop_gloo_from_preempting()
 
 
 def destroy_model_parallel() -> None:
