@@ -51,8 +51,8 @@ def run_row(work: Workload, steps: int, peers: list[str], with_allocator: bool) 
         flops = rate(results["megatron"]) * work.flops_per_token
         print(f"ours: {flops / 1e9:.0f} GFLOP/s, {flops / ceiling:.0%} of the matmul rate")
         if with_allocator:
-            for name in peers:
-                contenders[f"transformers {name}"].step(KEEP_PAGES)
+            for contender in contenders.values():
+                contender.step(KEEP_PAGES)
             _report("with our allocator setting", heat(contenders, steps))
 
 
@@ -83,7 +83,7 @@ def main() -> None:
         help="compiling needs a compiler",
     )
     add("--as-shipped-only", action="store_true", default=on_gpu, help="leave out the second heat")
-    add("--steps", type=int, default=5, help="timed steps of each contender in each heat")
+    add("--steps", type=int, default=5, help="timed turns of each contender in each heat")
     add("--flags", help="more flags for us, as in --flags=--compile")
     sizes = ["layers", "hidden", "heads", "vocab", "seq_length", "micro_batch", "microbatches"]
     for name in sizes:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from benchmarks.workload import Workload
 from megatron import cpu, device
 
 ROOT = Path(__file__).parents[1]
+# A process that has just woken is slow for a moment, which would distort a turn much below this.
+_FLOPS_A_TURN = 6e11
 
 
 def has_fast_bf16() -> bool:
@@ -61,6 +63,7 @@ class Contender:
 
     def __init__(self, module: str, work: Workload, cleanup: ExitStack, threads: int = 0) -> None:
         self._tokens = work.tokens_per_step
+        self._steps_a_turn = max(1, round(_FLOPS_A_TURN / work.flops_per_token / self._tokens))
         self._log = cleanup.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
         self._ranks = [
             subprocess.Popen(
@@ -85,6 +88,12 @@ class Contender:
         seconds, peak = (max(reply[key] for reply in replies) for key in ("seconds", "peak_bytes"))
         return Step(self._tokens / seconds, replies[-1]["loss"], peak / 2**20)
 
+    def turn(self) -> Step:
+        """One step, or for a small model the mean of several in a row."""
+        steps = [self.step() for _ in range(self._steps_a_turn)]
+        mean = statistics.harmonic_mean([step.tokens_per_second for step in steps])
+        return replace(steps[-1], tokens_per_second=mean)
+
     def _reply(self, process: subprocess.Popen[str]) -> dict[str, float]:
         if process.stdout and (line := process.stdout.readline()):
             return json.loads(line)
@@ -93,7 +102,7 @@ class Contender:
 
 
 def heat(contenders: Mapping[str, Contender], steps: int) -> dict[str, list[Step]]:
-    rounds = [{name: one.step() for name, one in contenders.items()} for _ in range(steps)]
+    rounds = [{name: one.turn() for name, one in contenders.items()} for _ in range(steps)]
     return {name: [taken[name] for taken in rounds] for name in contenders}
 
 

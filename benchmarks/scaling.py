@@ -66,7 +66,8 @@ def creep(precision: str, steps: int) -> None:
         MODELS["small"], precision=precision, seq_length=256, microbatches=2, dropout=0.1
     )
     with ExitStack() as cleanup:
-        (taken,) = heat({"ours": Contender(OURS, work, cleanup)}, 1000).values()
+        contender = Contender(OURS, work, cleanup)
+        taken = [contender.step() for _ in range(1000)]
     print(", ".join(f"step {n}: {taken[n - 1].peak_mib:.1f} MiB" for n in (10, 100, 500, 1000)))
 
 
