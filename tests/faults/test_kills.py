@@ -23,6 +23,12 @@ def unfinished(run):
     return names - {f"iter_{run.tracked():07d}"}
 
 
+def resumable(run):
+    """The iteration to go on from. A whole save counts even before the first tracker is written."""
+    whole = (int(path.name.removeprefix("iter_")) for path in run.checkpoints.glob("iter_*"))
+    return run.tracked() or max(whole, default=0)
+
+
 def time_a_save(run, ranks):
     """Measured, so that the kills are spread over the whole of a save on any machine."""
     durations = []
@@ -37,7 +43,7 @@ def time_a_save(run, ranks):
 
 def kill_once(run, flags, layout, rng, save_seconds):
     """Start the job and kill it. Returns whether that was in the middle of a save."""
-    saved, taken, left_over = run.tracked(), len(run.steps()), unfinished(run)
+    saved, taken, left_over = resumable(run), len(run.steps()), unfinished(run)
     with Ranks(run, flags, layout) as ranks:
         moment = rng.choices(["starting", "any", "saving"], [1, 3, 6])[0]
         if moment != "starting":
@@ -50,12 +56,11 @@ def kill_once(run, flags, layout, rng, save_seconds):
             ranks.send(signal.SIGKILL, rank)
         assert -signal.SIGKILL in ranks.statuses()
 
-    assert run.tracked() >= saved and "WARNING" not in ranks.output
+    assert resumable(run) >= saved and "WARNING" not in ranks.output
     if steps := run.steps()[taken:]:
-        # A first save that is whole counts even before its tracker is written.
-        assert steps[0][0] == saved + 1 or (saved, steps[0][0]) == (0, INTERVAL + 1)
+        assert steps[0][0] == saved + 1
         # A save in the background may still be under way when the next one is due.
-        assert steps[-1][0] - run.tracked() <= INTERVAL * (2 if "--async-save" in flags else 1)
+        assert steps[-1][0] - resumable(run) <= INTERVAL * (2 if "--async-save" in flags else 1)
     return bool(unfinished(run) - left_over)
 
 
