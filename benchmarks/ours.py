@@ -8,7 +8,7 @@ from typing import Any
 
 import pretrain_gpt
 from benchmarks.workload import Workload, serve
-from megatron import get_args, initialize_megatron
+from megatron import get_args, initialize_megatron, mpu
 from megatron.training import setup_model_and_optimizer, train_step
 
 
@@ -22,7 +22,7 @@ def build_step(
     sys.argv[1:] = f"{work.our_flags} {flags}".split()
     initialize_megatron()
     model, optimizer, schedule = setup_model_and_optimizer(script.model_provider)
-    data = cycle(batches)
+    data = cycle(batches[mpu.get_data_parallel_rank() :: mpu.get_data_parallel_world_size()])
 
     def step() -> float:
         logged, *_ = train_step(script.forward_step, data, model, optimizer, schedule)
