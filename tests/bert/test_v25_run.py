@@ -15,6 +15,8 @@ from tests.support.jobs import ONE_PROCESS, Layout
 from tests.support.paths import reference
 from tests.training.test_v25_runs import assert_matches, flags_of
 
+pytestmark = pytest.mark.slow
+
 RUN = reference("bert_run")
 
 
@@ -48,7 +50,6 @@ def test_from_the_first_weights():
     assert "accuracy PPL" not in run.output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", [ONE_PROCESS, Layout(tensor=2, pipeline=2)], ids=str)
 def test_from_the_checkpoint_of_iteration_10(layout):
     run = replay(f"--load {quoted(reference('bert_run/checkpoint'))}", layout)

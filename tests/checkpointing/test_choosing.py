@@ -11,6 +11,8 @@ from tests.support.jobs import ONE_PROCESS, Layout, train
 from tests.support.paths import REFERENCE
 from tests.support.plain_gpt import plain_losses
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "--num-layers 2 --global-batch-size 4 --train-iters 8"
 SCRIPTED = {2: 3.0, 4: 1.0, 6: 2.0, 8: 1.5}
 
@@ -29,7 +31,7 @@ def scripted_validation(data_iterator, model):
 
 @pytest.mark.parametrize(
     ("mode", "layout"),
-    [("", ONE_PROCESS), pytest.param("--async-save", Layout(pipeline=2), marks=pytest.mark.slow)],
+    [("", ONE_PROCESS), ("--async-save", Layout(pipeline=2))],
     ids=str,
 )
 def test_the_best_is_tracked_across_a_resume_and_never_pruned(tmp_path, mode, layout):
@@ -75,12 +77,8 @@ def test_the_best_needs_validation_data(tmp_path):
     ("flags", "layout"),
     [
         ("--eval-iters 20", ONE_PROCESS),  # a request of many epochs
-        pytest.param(
-            "--eval-iters 0 --calculate-per-token-loss",
-            Layout(tensor=2, data=2),
-            marks=pytest.mark.slow,
-        ),
-        pytest.param("", Layout(pipeline=2, data=2, layers_per_chunk=1), marks=pytest.mark.slow),
+        ("--eval-iters 0 --calculate-per-token-loss", Layout(tensor=2, data=2)),
+        ("", Layout(pipeline=2, data=2, layers_per_chunk=1)),
     ],
     ids=str,
 )
@@ -95,7 +93,6 @@ def test_full_validation_scores_every_sample_once(flags, layout):
     assert run.values("loss", "valid") == pytest.approx([expected], rel=1e-6)
 
 
-@pytest.mark.slow
 def test_the_best_survives_a_rewind_and_other_validation_samples(tmp_path):
     flags = f"{FLAGS} --save {tmp_path} --load {tmp_path} --save-interval 2 --eval-interval 2"
     flags += " --save-best --lr-decay-style constant --override-lr-scheduler"

@@ -13,7 +13,8 @@ from megatron.errors import UsageError
 from tests.support.jobs import DROPOUT, ONE_PROCESS, TINY, Layout, assert_tensors_close, train
 from tests.support.paths import REFERENCE
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
 SHORT = "--num-layers 4 --global-batch-size 8 --train-iters 6 --eval-interval 2"
 RAMP = TINY.replace("--train-iters 4", "--train-samples 80 --rampup-batch-size 4 4 40")
 unbroken = cache(train)
@@ -38,13 +39,11 @@ def assert_bit_for_bit(runs, expected):
     ("flags", "layout"),
     [
         ("", ONE_PROCESS),
-        pytest.param("--bf16 --async-save", ONE_PROCESS, marks=slow),
-        pytest.param(
-            "--fp16 --initial-loss-scale 4194304 --loss-scale-window 2", ONE_PROCESS, marks=slow
-        ),
-        pytest.param("--optimizer sgd", ONE_PROCESS, marks=slow),
-        pytest.param("--async-save", Layout(pipeline=2, data=2, layers_per_chunk=1), marks=slow),
-        pytest.param("--bf16", Layout(tensor=2, pipeline=2), marks=slow),
+        ("--bf16 --async-save", ONE_PROCESS),
+        ("--fp16 --initial-loss-scale 4194304 --loss-scale-window 2", ONE_PROCESS),
+        ("--optimizer sgd", ONE_PROCESS),
+        ("--async-save", Layout(pipeline=2, data=2, layers_per_chunk=1)),
+        ("--bf16", Layout(tensor=2, pipeline=2)),
     ],
     ids=str,
 )
@@ -70,7 +69,6 @@ def twenty_samples(counts):
     return [{"text": row} for row in ids], None, None
 
 
-@slow
 def test_twice_across_the_end_of_an_epoch_with_workers(tmp_path):
     flags = f"{SHORT} {DROPOUT} --dataloader-type cyclic --num-workers 2"
     stops = ["--exit-interval 2", "--exit-interval 5", ""]
@@ -82,7 +80,6 @@ OTHERS = [ONE_PROCESS, Layout(pipeline=2, layers_per_chunk=1), Layout(data=2)]
 SPLIT = Layout(tensor=2, pipeline=2)
 
 
-@slow
 @pytest.mark.parametrize(
     ("before", "after"), [(SPLIT, o) for o in OTHERS] + [(o, SPLIT) for o in OTHERS], ids=str
 )
@@ -117,7 +114,6 @@ def test_another_learning_rate_is_named_or_chosen(halfway):
     assert doubled == pytest.approx([2 * rate for rate in rates])
 
 
-@slow
 @pytest.mark.parametrize(
     ("flag", "keeps_optimizer", "keeps_schedule"),
     [
@@ -160,7 +156,6 @@ def test_an_fp32_run_goes_on_from_the_master_weights(tmp_path):
     assert not torch.equal(full[name], half[name].float())
 
 
-@slow
 def test_the_seed_of_dropout_is_stored_unless_told_otherwise(tmp_path):
     def first_loss_after(save_flag, load_flags):
         folder = tmp_path / (save_flag or "plain")
@@ -243,7 +238,6 @@ def first_index(counts):
     return datasets
 
 
-@slow
 def test_a_longer_run_finishes_its_index_and_goes_on_in_another(tmp_path):
     # 2 of 334 documents: 3 steps take several epochs, whose order depends on the request.
     flags = "--num-layers 1 --global-batch-size 8 --split 2,166,166 --lr-decay-iters 99"
@@ -261,7 +255,6 @@ def test_a_longer_run_finishes_its_index_and_goes_on_in_another(tmp_path):
     assert samples_of(run("c", "--train-iters 9"))[:24] != index[:24]  # as v2.5 would have resumed
 
 
-@slow
 def test_another_data_size_under_the_cyclic_sampler_is_announced(tmp_path):
     flags = f"{SHORT} --dataloader-type cyclic {in_folder(tmp_path)}"
     train(f"{flags} --exit-interval 3")

@@ -18,6 +18,8 @@ from tests.support.jobs import assemble, assert_tensors_close
 from tests.support.plain_gpt import plain_losses
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 SPLIT = {"sequence_parallel": True}
 FULL = {"checkpoint_num_layers": 1}
 SELECTIVE = {"recompute_attention": True}

@@ -18,15 +18,16 @@ from tests.support.jobs import (
 from tests.support.paths import REFERENCE
 from tests.support.plain_gpt import plain_losses
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
 TWENTY = "--train-iters 20 --lr 0.003 --log-params-norm"
 LAYOUTS = [
-    pytest.param(Layout(tensor=2), marks=slow),
-    pytest.param(Layout(pipeline=2), marks=slow),
+    Layout(tensor=2),
+    Layout(pipeline=2),
     Layout(pipeline=2, layers_per_chunk=2),
-    pytest.param(Layout(pipeline=4, layers_per_chunk=1), marks=slow),
+    Layout(pipeline=4, layers_per_chunk=1),
     Layout(data=2),
-    pytest.param(Layout(tensor=2, pipeline=2, data=2), marks=slow),
+    Layout(tensor=2, pipeline=2, data=2),
 ]
 cached_train = cache(train)
 
@@ -90,9 +91,9 @@ def test_every_layout_equals_one_process(layout):
 @pytest.mark.parametrize(
     "layout",
     [
-        pytest.param(Layout(pipeline=2, layers_per_chunk=1), marks=slow),
-        pytest.param(Layout(pipeline=2, data=2), marks=slow),
-        pytest.param(Layout(tensor=2, pipeline=2, data=2), marks=slow),
+        Layout(pipeline=2, layers_per_chunk=1),
+        Layout(pipeline=2, data=2),
+        Layout(tensor=2, pipeline=2, data=2),
     ],
     ids=str,
 )
@@ -106,8 +107,8 @@ def test_with_dropout_layouts_of_one_tensor_size_agree(layout):
     ("flags", "layout"),
     [
         ("--checkpoint-num-layers 3", ONE_PROCESS),
-        pytest.param("", Layout(pipeline=2, layers_per_chunk=2), marks=slow),
-        pytest.param("--distribute-checkpointed-activations", Layout(tensor=2), marks=slow),
+        ("", Layout(pipeline=2, layers_per_chunk=2)),
+        ("--distribute-checkpointed-activations", Layout(tensor=2)),
     ],
     ids=str,
 )
@@ -116,7 +117,6 @@ def test_recomputation_draws_the_same_masks(flags, layout):
     assert_same_run(run, cached_train(DROPOUT, Layout(tensor=layout.tensor)), tolerance=1e-5)
 
 
-@slow
 @pytest.mark.parametrize(
     ("flags", "layout"),
     [

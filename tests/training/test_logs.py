@@ -16,6 +16,8 @@ from tests.support.jobs import Layout, initialize, train
 from tests.support.ranks import run_ranks
 from tests.training import toy_job
 
+pytestmark = pytest.mark.slow
+
 # What v2.5 printed in a run of its own.
 V25_PROGRESS = (
     " iteration       10/      30 | consumed samples:           80 |"
@@ -181,7 +183,6 @@ LOSS_TAGS = twice(
 )
 
 
-@pytest.mark.slow
 def test_tensorboard_by_default(tmp_path):
     run = toy_job.train(f"--tensorboard-dir {tmp_path} --log-interval 100", Layout(pipeline=2))
     scalars, events = read_events(tmp_path)
@@ -198,7 +199,6 @@ def test_tensorboard_by_default(tmp_path):
     assert events.Tensors("hidden_size/text_summary")[0].tensor_proto.string_val == [b"16"]
 
 
-@pytest.mark.slow
 def test_tensorboard_with_every_flag(tmp_path):
     run = toy_job.train(f"""
         --tensorboard-dir {tmp_path} --tensorboard-log-interval 2 --exit-interval 4
@@ -225,7 +225,6 @@ def queue_size(flags):
     return get_tensorboard_writer().max_queue
 
 
-@pytest.mark.slow
 def test_tensorboard_queue_size(tmp_path):
     flags = f"--tensorboard-dir {tmp_path} --tensorboard-queue-size 7"
     assert run_ranks(1, queue_size, flags).values == [7]

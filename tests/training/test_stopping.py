@@ -17,6 +17,8 @@ from megatron.utils import check_adlr_autoresume_termination
 from tests.support.jobs import DROPOUT, Layout, initialize, train
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.slow
+
 FLAGS = f"--num-layers 2 --global-batch-size 4 --train-iters 8 {DROPOUT}"
 
 
@@ -43,8 +45,8 @@ def signal_in_step_3(number, rank, data_iterator, model):
     ("number", "rank", "layout"),
     [
         (signal.SIGTERM, 1, Layout(pipeline=2)),
-        pytest.param(signal.SIGUSR1, 0, Layout(data=2), marks=pytest.mark.slow),
-        pytest.param(signal.SIGINT, 1, Layout(tensor=2), marks=pytest.mark.slow),
+        (signal.SIGUSR1, 0, Layout(data=2)),
+        (signal.SIGINT, 1, Layout(tensor=2)),
     ],
     ids=str,
 )
@@ -185,9 +187,7 @@ def test_overflows_do_not_count_while_the_loss_scale_can_fall():
         train(f"{flags} --min-loss-scale {2**31}")
 
 
-@pytest.mark.parametrize(
-    "layout", [Layout(), pytest.param(Layout(2, 2, 1, 1), marks=pytest.mark.slow)], ids=str
-)
+@pytest.mark.parametrize("layout", [Layout(), Layout(2, 2, 1, 1)], ids=str)
 def test_a_range_of_iterations_is_passed_over(layout):
     flags = f"{FLAGS} --num-layers 4 --hidden-dropout 0 --attention-dropout 0"
     run = train(f"{flags} --skip-train-iteration-range 3-4 7", layout)

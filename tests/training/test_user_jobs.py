@@ -19,7 +19,7 @@ from tests.support.ranks import run_ranks
 from tests.training import toy_job
 from tests.training.toy_job import Toy, loss_of, rows
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 def run_script(flags):
@@ -36,8 +36,8 @@ def printed(output, label):
     ("layout", "precision", "tolerance"),
     [
         (ONE_PROCESS, "", 1e-5),
-        pytest.param(Layout(tensor=2, pipeline=2), "", 1e-5, marks=slow),
-        pytest.param(Layout(data=2), "--bf16", 2e-3, marks=slow),
+        (Layout(tensor=2, pipeline=2), "", 1e-5),
+        (Layout(data=2), "--bf16", 2e-3),
     ],
     ids=str,
 )
@@ -81,7 +81,7 @@ def test_a_plain_module_trains_as_in_plain_pytorch(layout):
     assert "number of parameters: 84" in run.output
 
 
-@pytest.mark.parametrize("stages", [1, pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("stages", [1, 2])
 def test_torch_dropout_does_not_depend_on_the_replicas(stages):
     model = partial(Toy, dropout=0.5)
     one, two = (
@@ -107,9 +107,7 @@ class Branching(Toy):
         return super().forward(x) * self.rare if is_rare else super().forward(x)
 
 
-@pytest.mark.parametrize(
-    "layout", [Layout(data=2), pytest.param(Layout(pipeline=2, data=2), marks=slow)], ids=str
-)
+@pytest.mark.parametrize("layout", [Layout(data=2), Layout(pipeline=2, data=2)], ids=str)
 def test_a_parameter_may_get_no_gradient(layout):
     run, model = toy_job.train(SGD, layout, model=Branching), Branching()
     loss = sum(loss_of(model(rows([first, first + 1]))) for first in range(0, 8, 2)) / 4
