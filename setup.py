@@ -11,6 +11,7 @@ INFO = runpy.run_path(str(HERE / "megatron" / "package_info.py"))
 EXTRAS = {
     "hdf5": ["h5py>=3.10"],
     "parquet": ["pyarrow>=15"],
+    "plot": ["matplotlib>=3.8"],
     "transformers": ["transformers>=5"],
     "zstd": ["zstandard>=0.22"],
     "dev": [
@@ -21,6 +22,7 @@ EXTRAS = {
         "pytest-timeout",
         "pytest-xdist",
         "ruff",
+        "types-PyYAML",
         "types-tqdm",
     ],
 }
@@ -33,12 +35,13 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["megatron", "megatron.*"]),
-    package_data={"megatron": ["py.typed"]},
+    package_data={"megatron": ["py.typed", "planning/hardware/*"]},
     py_modules=["pretrain_bert", "pretrain_gpt"],
     entry_points={"console_scripts": ["megatron = megatron.cli:main"]},
     install_requires=[
         "huggingface_hub>=1.0",
         "numpy>=1.26",
+        "PyYAML>=6",
         "regex",
         "safetensors>=0.4",
         "sentencepiece>=0.2",

@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from collections.abc import Container
 
+from megatron.arguments.check_recipes import check_recipe_flags
 from megatron.arguments.flag import show, spell
 from megatron.arguments.groups import FLAGS
 from megatron.data.dataset_utils import get_train_valid_test_split_
@@ -76,6 +77,7 @@ def check_flags(args: Namespace, given: Container[str]) -> None:
     _check_required(args)
     _check_combinations(args)
     _check_orderings(args)
+    check_recipe_flags(args, given)
     _check_tokenizer_inputs(args, given)
     get_train_valid_test_split_(args.split, size=0)  # for its check of the string
     if args.save == "":

@@ -85,12 +85,15 @@ def _valid(dataset: Any) -> Iterator[Any] | None:
     if dataset is not None and args.full_validation:
         whole = _one_epoch(dataset)
         return _by_dataset(FixedSamples(whole, len(whole), _workers(dataset)), dataset, whole=True)
-    if dataset is not None and args.save_best and args.eval_iters:
+    # These compare one validation with the next, so both must read the same samples.
+    is_plateau = args.lr_decay_style == "plateau"
+    compares = "--save-best" if args.save_best else is_plateau and "--lr-decay-style plateau"
+    if dataset is not None and compares and args.eval_iters:
         count = min(len(dataset), args.eval_iters * args.global_batch_size)
         return _by_dataset(FixedSamples(dataset, count, _workers(dataset)), dataset)
-    if args.save_best:
+    if compares:
         raise UsageError(
-            "--save-best needs a validation loss, and this run has none.\n"
+            f"{compares} needs a validation loss, and this run has none.\n"
             "Give validation a share of --split, and --eval-iters above 0."
         )
     return _by_dataset(_evaluation(dataset, args.consumed_valid_samples), dataset)

@@ -26,6 +26,8 @@ from megatron.training.data_requests import DatasetProvider
 from megatron.training.evaluation import evaluate_and_print_results
 from megatron.training.log import print_datetime
 from megatron.training.progress import Progress
+from megatron.training.rate import follow_validation
+from megatron.training.recipes import with_recipes
 from megatron.training.saves import Saves, finish
 from megatron.training.setup import ModelProvider, setup_model_and_optimizer
 from megatron.training.step import train_step
@@ -55,6 +57,7 @@ def pretrain(
 
     with timers("model-and-optimizer-setup"):
         model, optimizer, lr_scheduler = setup_model_and_optimizer(model_provider)
+        forward_step_func = with_recipes(forward_step_func)
     with timers("train/valid/test-data-iterators-setup"):
         train_data, valid_data, test_data = _iterators(
             train_valid_test_dataset_provider, len(model)
@@ -143,6 +146,7 @@ def train(
 
             if validates and iteration % args.eval_interval == 0:
                 values = _evaluate(forward_step_func, valid_data_iterator, model, iteration)
+                follow_validation(lr_scheduler, values)
                 saves.save_if_best(iteration, values)
             if tests and iteration % args.eval_interval == 0:
                 _evaluate(forward_step_func, test_data_iterator, model, iteration, "test")

@@ -4,14 +4,12 @@ import inspect
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from megatron import device, mpu
-from megatron.arguments import check_training_args, lr_schedule_lengths
 from megatron.arguments.flag import spell
 from megatron.checkpointing import load_checkpoint
 from megatron.console import print_rank_0
@@ -19,7 +17,6 @@ from megatron.distributed import tie_across_stages
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_own_args, get_timers
 from megatron.learning_rates import AnnealingLR
-from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
 from megatron.model import DistributedDataParallel, Float16Module
 from megatron.model.compiling import compile_layers
 from megatron.model.transformer import ParallelTransformer
@@ -27,6 +24,8 @@ from megatron.mpu import groups
 from megatron.mpu.deferred import build_deferred
 from megatron.mpu.placements import is_first_among_replicas, placement_of
 from megatron.optimizer import MegatronOptimizer, get_megatron_optimizer
+from megatron.training.rate import get_learning_rate_scheduler
+from megatron.training.recipes import prepare_chunks
 from megatron.utils import ALL_WRAPPERS, unwrap_model
 
 ModelProvider = Callable[..., nn.Module]
@@ -59,6 +58,7 @@ def get_model(model_provider_func: ModelProvider) -> list[DistributedDataParalle
     for parameter in nn.ModuleList(chunks).parameters():
         mpu.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     _check_options_apply(args, chunks[0])
+    prepare_chunks(chunks)
     for module in chunks if args.compile else ():
         compile_layers(module)
     in_precision = [Float16Module(c, args) if args.fp16 or args.bf16 else c for c in chunks]
@@ -132,32 +132,3 @@ def _count_parameters(chunks: list[nn.Module]) -> int:
     count = torch.tensor(own, device=device.current())
     dist.all_reduce(count)
     return int(count)
-
-
-def update_train_iters(args: Namespace) -> None:
-    """Derive `args.train_iters` for a run whose length is given in samples."""
-    if not args.train_iters:
-        calculator = build_num_microbatches_calculator(args)
-        args.train_iters = iterations_for_samples(calculator, args.train_samples)
-        print_rank_0(f"> {args.train_samples} samples are {args.train_iters} iterations")
-
-
-def get_learning_rate_scheduler(optimizer: Any) -> AnnealingLR:
-    args = get_args()
-    check_training_args(args)
-    if args.train_samples is None:
-        args.lr_decay_iters = args.lr_decay_iters or args.train_iters
-    else:
-        update_train_iters(args)
-        args.lr_decay_samples = args.lr_decay_samples or args.train_samples
-    warmup, decay = lr_schedule_lengths(args)
-    return AnnealingLR(
-        optimizer,
-        args.lr,
-        args.min_lr,
-        warmup,
-        decay,
-        args.lr_decay_style,
-        args.use_checkpoint_lr_scheduler,
-        args.override_lr_scheduler,
-    )

@@ -10,6 +10,7 @@ from megatron.arguments.groups.memory import MEMORY
 from megatron.arguments.groups.model import ARCHITECTURE, MODEL
 from megatron.arguments.groups.optimization import LEARNING_RATE, OPTIMIZER, PRECISION
 from megatron.arguments.groups.parallelism import PARALLELISM
+from megatron.arguments.groups.recipes import RECIPES
 from megatron.arguments.groups.training import TRAINING
 
 __all__ = ["FLAGS", "GROUPS"]
@@ -23,6 +24,7 @@ GROUPS = (
     OPTIMIZER,
     LEARNING_RATE,
     PRECISION,
+    RECIPES,
     PARALLELISM,
     MEMORY,
     DATA,
