@@ -32,7 +32,7 @@ from megatron.training.data_requests import (
     samples_per_epoch,
     set_length_in_epochs,
 )
-from megatron.training.setup import update_train_iters
+from megatron.training.rate import update_train_iters
 
 _SCRIPT_DEFAULTS = {
     "gpt": {"tokenizer_type": "GPT2BPETokenizer"},
