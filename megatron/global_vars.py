@@ -1,14 +1,17 @@
 """The objects of which a process has one: arguments, tokenizer, timers, log writers."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megatron.arguments import own_args, parse_args
-from megatron.arguments.parser import ExtraArgsProvider
+from megatron.arguments import complete_args, own_args
+from megatron.arguments.parser import CommandLine, ExtraArgsProvider, read_flags
+from megatron.arguments.resolved import resolved_config
 from megatron.console import is_last_rank
 from megatron.errors import UsageError
+from megatron.log_file import start_copying, stop_copying
 from megatron.metrics import MetricsFile
 from megatron.microbatches import NumMicroBatchesCalculator, build_num_microbatches_calculator
 from megatron.stopping import AutoResume
@@ -36,6 +39,7 @@ class _Globals:
     calculator: NumMicroBatchesCalculator
     tokenizer: Tokenizer | None
     timers: Timers
+    config: str
     tensorboard_writer: Any = None
     metrics_file: MetricsFile | None = None
 
@@ -50,19 +54,29 @@ def set_global_variables(
     *,
     open_logs: bool = True,
     argv: Sequence[str] | None = None,
+    once_read: Callable[[CommandLine], None] | None = None,
 ) -> None:
-    """Parse the command line, and build what follows from it without other ranks."""
+    """Parse the command line, and build what follows from it without other ranks.
+
+    `once_read` sees the flags before they are checked.
+    """
     global _globals
     assert _globals is None, "Megatron is initialized already"
-    args = parse_args(extra_args_provider, args_defaults, ignore_unknown_args, argv=argv)
+    argv = sys.argv[1:] if argv is None else argv
+    line = read_flags(argv, extra_args_provider, ignore_unknown_args)
+    if once_read is not None:
+        once_read(line)
+    args = complete_args(line, args_defaults)
+    config = resolved_config(line)
     ours = own_args(args)
     tokenizer = build_tokenizer(ours) if ours.vocab_file or _tokenizer_is_named(ours) else None
     if tokenizer is not None and ours.mask_padded_vocab:
         args.trained_vocab_size = tokenizer.vocab_size
     args.tokenizer_fingerprint = tokenizer and tokenizer.fingerprint
     args.tokenizer_identity = tokenizer and tokenizer.identity
-    _globals = _Globals(args, build_num_microbatches_calculator(args), tokenizer, Timers())
+    _globals = _Globals(args, build_num_microbatches_calculator(args), tokenizer, Timers(), config)
     if open_logs:
+        start_copying(ours.log_file)
         open_log_writers()
 
 
@@ -97,6 +111,7 @@ def destroy_global_variables() -> None:
     global _globals
     if _globals is not None and _globals.tensorboard_writer is not None:
         _globals.tensorboard_writer.close()
+    stop_copying()
     _globals = None
 
 
@@ -116,6 +131,11 @@ def get_args() -> Namespace:
 def get_own_args() -> Namespace:
     """The arguments as Megatron reads them, where a script has taken the name of a newer flag."""
     return own_args(get_args())
+
+
+def get_resolved_config() -> str:
+    """The YAML with which `--config` repeats this run."""
+    return _get("args").config
 
 
 def get_tokenizer() -> Any:

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from megatron import cpu, device, faults, mpu
-from megatron.arguments import print_arguments
-from megatron.arguments.parser import ExtraArgsProvider
+from megatron.arguments import own_args, print_arguments
+from megatron.arguments.parser import CommandLine, ExtraArgsProvider
 from megatron.checkpointing.vocabulary import keep_saved_rows
 from megatron.console import print_rank_0
 from megatron.distributed.rendezvous import connect
@@ -24,6 +24,7 @@ from megatron.global_vars import (
     set_global_variables,
 )
 from megatron.launch import Launch, current_launch
+from megatron.log_file import start_copying
 from megatron.mpu.groups import initialize_sharding
 from megatron.mpu.random import seed_host_generators
 
@@ -46,7 +47,12 @@ def initialize_megatron(
     """
     faults.report_errors_briefly()
     set_global_variables(
-        extra_args_provider, args_defaults, ignore_unknown_args, open_logs=False, argv=argv
+        extra_args_provider,
+        args_defaults,
+        ignore_unknown_args,
+        open_logs=False,
+        argv=argv,
+        once_read=_once_read,
     )
     args = get_own_args()
     keep_saved_rows(args)
@@ -60,6 +66,10 @@ def initialize_megatron(
     mpu.set_pipeline_model_parallel_rank(args.rank // stage_size)
     seed_host_generators(args.seed)
     return lambda: _finish(args, show_arguments)
+
+
+def _once_read(line: CommandLine) -> None:
+    start_copying(own_args(line.args).log_file)  # now, so that it gets what the checks say
 
 
 def _finish(args: Namespace, show_arguments: bool) -> None:

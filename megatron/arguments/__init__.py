@@ -17,7 +17,7 @@ from megatron.arguments.check_training import check_training_args
 from megatron.arguments.derive import apply_script_defaults, derive_values, lr_schedule_lengths
 from megatron.arguments.displaced import own_args
 from megatron.arguments.from_checkpoint import take_checkpoint_args
-from megatron.arguments.parser import ExtraArgsProvider, read_command_line
+from megatron.arguments.parser import CommandLine, ExtraArgsProvider, read_flags
 from megatron.arguments.phases import choose_phase_folders
 from megatron.console import print_rank_0
 
@@ -43,7 +43,12 @@ def parse_args(
     are still None after parsing.
     """
     argv = sys.argv[1:] if argv is None else argv
-    args, given = read_command_line(argv, extra_args_provider, ignore_unknown_args)
+    return complete_args(read_flags(argv, extra_args_provider, ignore_unknown_args), defaults)
+
+
+def complete_args(line: CommandLine, defaults: Mapping[str, Any]) -> Namespace:
+    """Check the flags that have been read, and add the values that follow from them."""
+    args, given = line.args, line.given
     choose_phase_folders(own_args(args))
     taken = (
         take_checkpoint_args(args, given, defaults) if own_args(args).use_checkpoint_args else set()

@@ -4,9 +4,11 @@ import re
 from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, Namespace
 from collections.abc import Callable, Collection, Sequence
 from copy import copy
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, NoReturn
 
+from megatron.arguments.config import Use, expected_value, not_overridden, read_configs
 from megatron.arguments.flag import Flag
 from megatron.arguments.groups import FLAGS, GROUPS
 from megatron.arguments.refused import REFUSALS, check_none_refused
@@ -17,24 +19,47 @@ ExtraArgsProvider = Callable[[ArgumentParser], ArgumentParser]
 _SEE_HELP = "--help lists the flags."
 
 
+@dataclass(frozen=True)
+class CommandLine:
+    """The command line and its `--config` files, as read."""
+
+    args: Namespace
+    given: set[str]
+    """The names of those of our flags that either gives."""
+    parser: ArgumentParser
+    uses: list[Use]
+    scripts_own: set[Action]
+
+
 class _Parser(ArgumentParser):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.uses: list[Use] = []
+        self.scripts_own: set[Action] = set()
+
+    def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
+        """Every flag passes here, with its words, before its action is called."""
+        if action.option_strings:
+            self.uses.append(Use(action, action.option_strings[0], tuple(arg_strings)))
+        return super()._get_values(action, arg_strings)
+
     def error(self, message: str) -> NoReturn:
         if found := re.match(r"argument ([^/:]+)[^:]*: (.*?)( \(choose from .*)?$", message):
             name, cause = found[1], found[2]
             if action := self._option_string_actions.get(name):
-                raise UsageError(f"{name}: {cause}.\nIt takes {_expected_value(action)}.") from None
+                raise UsageError(f"{name}: {cause}.\nIt takes {expected_value(action)}.") from None
         raise UsageError(f"{message}.\n{_SEE_HELP}") from None
 
 
 def build_parser(
     extra_args_provider: ExtraArgsProvider | None = None, hidden: Collection[str] = ()
-) -> tuple[ArgumentParser, list[Flag]]:
+) -> tuple[_Parser, list[Flag]]:
     """The parser, and those of our flags that it lacks because the script defines them itself.
 
     The provider sees the flags that it would see in v2.5. Newer ones are added after it, where it
     has left both the name and the attribute free.
     """
-    parser: ArgumentParser = _Parser(usage="%(prog)s FLAGS", allow_abbrev=False)
+    parser = _Parser(usage="%(prog)s FLAGS", allow_abbrev=False)
     sections = [(parser.add_argument_group(group.title), group.flags) for group in GROUPS]
     for section, flags in sections:
         for flag in flags:
@@ -64,21 +89,36 @@ def read_command_line(
     ignore_unknown_args: bool,
     training_only: Collection[str] = (),
 ) -> tuple[Namespace, set[str]]:
-    """The values as parsed, and the names of those of our flags that `argv` gives.
+    """The values as parsed, and the names of those of our flags that are given.
 
     The flags in `training_only` are refused.
     """
+    line = read_flags(argv, extra_args_provider, ignore_unknown_args, training_only)
+    return line.args, line.given
+
+
+def read_flags(
+    argv: Sequence[str],
+    extra_args_provider: ExtraArgsProvider | None,
+    ignore_unknown_args: bool,
+    training_only: Collection[str] = (),
+) -> CommandLine:
     parser, displaced = build_parser(extra_args_provider, hidden=training_only)
-    given = flags_in(argv) - {flag.name for flag in displaced}
-    check_none_refused(given)
-    if useless := sorted(given.intersection(training_only)):
-        raise UsageError(
-            f"this tool trains nothing, and has no use for {', '.join(useless)}.\n"
-            f"Remove {'it' if len(useless) == 1 else 'them'}; {_SEE_HELP}"
-        )
+    not_ours = {flag.name for flag in displaced}
+    given = flags_in(argv) - not_ours
+    _check_usable(given, training_only)
+    from_files = read_configs(parser, _config_paths(argv)) if "--config" in given else []
+    _excuse_required(parser, {use.action for use in from_files})
+
+    parser.uses.clear()
     args, unknown = parser.parse_known_args(_with_lists_attached(argv))
     if unknown and not ignore_unknown_args:
         raise UsageError(_explain_unknown(unknown[0], _usable_names(parser)))
+    from_files = not_overridden(parser, from_files, {use.action for use in parser.uses})
+    given |= {use.name for use in from_files} - not_ours
+    _check_usable(given, training_only)
+    for use in from_files:
+        use.apply(parser, args)
 
     for refusal in REFUSALS:
         if not refusal.keeps_attributes:
@@ -89,7 +129,29 @@ def read_command_line(
     args.displaced_defaults = {f.dest: f.default for f in displaced if f.dest not in old}
     for flag in displaced:
         vars(args).setdefault(flag.dest, flag.default)
-    return args, given
+    return CommandLine(args, given, parser, parser.uses, parser.scripts_own)
+
+
+def _check_usable(given: set[str], training_only: Collection[str]) -> None:
+    check_none_refused(given)
+    if useless := sorted(given.intersection(training_only)):
+        raise UsageError(
+            f"this tool trains nothing, and has no use for {', '.join(useless)}.\n"
+            f"Remove {'it' if len(useless) == 1 else 'them'}; {_SEE_HELP}"
+        )
+
+
+def _config_paths(argv: Sequence[str]) -> list[str]:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", action="append", default=[])
+    return parser.parse_known_args(argv)[0].config
+
+
+def _excuse_required(parser: ArgumentParser, in_files: set[Action]) -> None:
+    for action in in_files:
+        action.required = False
+    for group in parser._mutually_exclusive_groups:
+        group.required = group.required and in_files.isdisjoint(group._group_actions)
 
 
 def _with_lists_attached(argv: Sequence[str]) -> list[str]:
@@ -103,7 +165,7 @@ def _with_lists_attached(argv: Sequence[str]) -> list[str]:
     return words
 
 
-def _let_script_add_flags(parser: ArgumentParser, provider: ExtraArgsProvider | None) -> set[str]:
+def _let_script_add_flags(parser: _Parser, provider: ExtraArgsProvider | None) -> set[str]:
     """Run the provider, and return the flag names and attribute names that it took."""
     if provider is None:
         return set()
@@ -115,7 +177,7 @@ def _let_script_add_flags(parser: ArgumentParser, provider: ExtraArgsProvider | 
             f"the script's extra_args_provider cannot add its {error}.\n"
             "Give the script's flag another name."
         ) from None
-    added = set(parser._actions) - ours
+    added = parser.scripts_own = set(parser._actions) - ours
     return {name for action in added for name in (action.dest, *action.option_strings)}
 
 
@@ -130,15 +192,6 @@ def _help(flag: Flag) -> str:
     text = flag.help.replace("%", "%%")
     takes_value = "action" not in flag.options
     return f"{text} Default: %(default)s." if takes_value and flag.default is not None else text
-
-
-def _expected_value(action: Action) -> str:
-    if action.choices:
-        return "one of: " + ", ".join(map(str, action.choices))
-    if action.nargs == 0:
-        return "no value"
-    kinds: dict[object, str] = {int: "a whole number", float: "a number"}
-    return kinds.get(action.type, "a value; see --help")
 
 
 def _usable_names(parser: ArgumentParser) -> list[str]:

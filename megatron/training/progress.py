@@ -13,6 +13,7 @@ from megatron.distributed.collectives import max_over_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_current_global_batch_size, get_metrics_file, get_own_args
 from megatron.training.log import main_loss, training_log
+from megatron.training.run_config import save_resolved_config
 from megatron.utils import calc_params_l2_norm
 
 
@@ -25,6 +26,7 @@ class Progress:
         self._model, self._optimizer = model, optimizer
         self._totals: dict[str, Any] = {}
         self._report_memory = True
+        save_resolved_config()
 
     def begin_step(self) -> None:
         self._rate_applied = self._optimizer.param_groups[0]["lr"]

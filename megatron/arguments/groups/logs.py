@@ -1,10 +1,21 @@
 """Flags for what a run reports."""
 
-from megatron.arguments.flag import Group, integer, new, off_switch, path, switch
+from megatron.arguments.flag import Group, integer, new, off_switch, path, switch, value
 
 LOGS = Group(
-    "Logs",
+    "Config and logs",
     (
+        new(
+            value(
+                "--config",
+                None,
+                "Take flags from a YAML or JSON file. The command line wins over it, and so does a "
+                "later --config.",
+                action="append",
+                metavar="FILE",
+            )
+        ),
+        new(path("--log-file", "PATH", "Append all that the ranks print, errors included.")),
         integer("--log-interval", 100, "Print the iteration line after every N steps."),
         switch("--log-params-norm", "Report the L2 norm of all parameters."),
         switch("--log-num-zeros-in-grad", "Report how many elements of the gradient are 0."),
