@@ -6,6 +6,7 @@ the sender, and so does not have to be told them.
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def _communicate(
     recv_prev: bool = False,
     recv_next: bool = False,
     scatter: bool = True,
-) -> tuple[Tensor | None, Tensor | None]:
+) -> tuple[Any, Any]:
     """Returns what came from the previous and from the next stage."""
     previous = mpu.get_pipeline_model_parallel_prev_rank()
     following = mpu.get_pipeline_model_parallel_next_rank()
@@ -56,7 +57,7 @@ def _communicate(
         exchange.wait()
         activation = exchange.take(0) if recv_prev else None
         gradient = exchange.take(len(sources) - 1) if recv_next else None
-    if activation is not None and activation.is_floating_point():
+    if isinstance(activation, Tensor) and activation.is_floating_point():
         activation.requires_grad_()
     return activation, gradient
 
@@ -80,7 +81,7 @@ def recv_forward(
     if mpu.is_pipeline_first_stage():
         return None
     tensor, _ = _communicate(timers, "forward-recv", recv_prev=True)
-    if tensor is not None:
+    if isinstance(tensor, Tensor):
         expected = list(tensor.shape if tensor_shape is None else tensor_shape)
         if expected != list(tensor.shape) or dtype_ not in (None, tensor.dtype):
             raise UsageError(

@@ -27,6 +27,7 @@ from megatron.pipeline.actions import Backward, Compute, Forward, WeightGradient
 from megatron.pipeline.builders import SCHEDULES, Builder, interleaved
 from megatron.pipeline.communication import build_programs
 from megatron.pipeline.executor import Executor
+from megatron.pipeline.messages import Message, members, shaped_like
 from megatron.timers import Timers
 from megatron.utils import ALL_WRAPPERS, unwrap_model
 
@@ -107,7 +108,7 @@ class _Stages:
     splits_backward: bool = False
     put_off: dict[WeightGradient, DeferredWork] = field(default_factory=dict)
 
-    def forward(self, action: Forward, input_tensor: Tensor | None) -> Any:
+    def forward(self, action: Forward, input_tensor: Message) -> Any:
         groups.select_chunk(action.chunk)
         turn = action.microbatch * mpu.get_data_parallel_world_size() + mpu.get_data_parallel_rank()
         random.begin_microbatch(offset=turn * get_args().micro_batch_size)
@@ -117,8 +118,8 @@ class _Stages:
         )
 
     def backward(
-        self, action: Backward, input_tensor: Tensor | None, output: Tensor, grad: Tensor | None
-    ) -> Tensor | None:
+        self, action: Backward, input_tensor: Message, output: Any, grad: Message
+    ) -> Message:
         groups.select_chunk(action.chunk)
         with ExitStack() as stack:
             if self.splits_backward:
@@ -163,7 +164,7 @@ def forward_step(
     forward_step_func: ForwardStepFunc,
     data_iterator: Any,
     model: nn.Module,
-    input_tensor: Tensor | None,
+    input_tensor: Message,
     losses_reduced: list[Any],
 ) -> Any:
     """One microbatch through one chunk. Returns the output for the next stage.
@@ -181,7 +182,7 @@ def forward_step_wrapper(
     forward_step_func: ForwardStepFunc,
     data_iterator: Any,
     model: nn.Module,
-    input_tensor: Tensor | None,
+    input_tensor: Message,
     losses_reduced: list[Any],
     test_only: bool,
 ) -> Any:
@@ -237,25 +238,31 @@ def _zero_unless(keep: Tensor, grad: Tensor | None) -> Tensor | None:
 
 def backward_step(
     optimizer: Any,
-    input_tensor: Tensor | None,
-    output_tensor: Tensor,
-    output_tensor_grad: Tensor | None,
-) -> Tensor | None:
+    input_tensor: Message,
+    output_tensor: Any,
+    output_tensor_grad: Message,
+) -> Any:
     """Backpropagate one microbatch through one chunk, and return the gradient of its input.
 
-    On the last stage, without `output_tensor_grad`, the output is the loss, which is scaled.
+    On the last stage, without `output_tensor_grad`, the output is the loss, which is scaled. A
+    tuple of tensors has a tuple of gradients, with None for those that got none.
     """
     if output_tensor_grad is None and not mpu.is_pipeline_last_stage():
         return None  # the next stage made no use of this output
     with get_timers()("backward-compute"):
-        if input_tensor is not None and input_tensor.requires_grad:
-            input_tensor.retain_grad()
-        if output_tensor_grad is None and optimizer is not None:
-            output_tensor = optimizer.scale_loss(output_tensor)
-        # A frozen stage has nothing to differentiate. A loss that has nothing is a mistake.
-        if output_tensor.requires_grad or output_tensor_grad is None:
-            torch.autograd.backward(output_tensor, output_tensor_grad)
-        return None if input_tensor is None else input_tensor.grad
+        inputs = members(input_tensor)
+        for tensor in inputs:
+            if tensor is not None and tensor.requires_grad:
+                tensor.retain_grad()
+        if output_tensor_grad is None:
+            loss = output_tensor if optimizer is None else optimizer.scale_loss(output_tensor)
+            loss.backward()
+        else:  # a frozen stage has nothing to differentiate
+            pairs = zip(members(output_tensor), members(output_tensor_grad), strict=True)
+            if used := [pair for pair in pairs if pair[1] is not None and pair[0].requires_grad]:
+                tensors, grads = zip(*used, strict=True)
+                torch.autograd.backward(tensors, grads)
+        return shaped_like(input_tensor, [None if each is None else each.grad for each in inputs])
 
 
 @contextmanager

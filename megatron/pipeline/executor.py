@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch.distributed as dist
-from torch import Tensor
+from torch.profiler import record_function
 
 from megatron import mpu
 from megatron.pipeline.actions import (
@@ -19,6 +19,7 @@ from megatron.pipeline.actions import (
     WeightGradient,
     transfer_from,
 )
+from megatron.pipeline.messages import Message
 from megatron.pipeline.transport import PendingExchange
 
 # Enough that a stage need not keep step with its neighbours, and too few to pile up tensors.
@@ -28,12 +29,12 @@ _EXCHANGES_IN_FLIGHT = 3
 class Stages(Protocol):
     """The computation of this rank's chunks."""
 
-    def forward(self, action: Forward, input_tensor: Tensor | None) -> Any:
+    def forward(self, action: Forward, input_tensor: Message) -> Any:
         """The output for the next stage, or on the last stage the loss."""
 
     def backward(
-        self, action: Backward, input_tensor: Tensor | None, output: Any, grad: Tensor | None
-    ) -> Tensor | None:
+        self, action: Backward, input_tensor: Message, output: Any, grad: Message
+    ) -> Message:
         """The gradient of `input_tensor`."""
 
     def weight_gradient(self, action: WeightGradient) -> None:
@@ -53,9 +54,9 @@ class Executor:
     ) -> None:
         self._stages, self._chunks, self._forward_only = stages, chunks, forward_only
         self._scatter, self._timer = scatter, timer
-        self._inbox: dict[Compute, Callable[[], Tensor | None]] = {}
-        self._outbox: dict[Compute, Tensor | None] = {}
-        self._awaiting_backward: dict[tuple[int, int], tuple[Tensor | None, Any]] = {}
+        self._inbox: dict[Compute, Callable[[], Message]] = {}
+        self._outbox: dict[Compute, Message] = {}
+        self._awaiting_backward: dict[tuple[int, int], tuple[Message, Any]] = {}
         self._in_flight: deque[PendingExchange] = deque()
 
     def run(self, program: Sequence[Action]) -> None:
@@ -66,16 +67,16 @@ class Executor:
                 case Backward():
                     self._backward(action)
                 case WeightGradient():
-                    self._stages.weight_gradient(action)
+                    with _in_profile(action):
+                        self._stages.weight_gradient(action)
                 case Exchange():
                     self._exchange(action)
         self._finish_exchanges(leaving=0)
 
     def _forward(self, action: Forward) -> None:
         input_tensor = self._input(action, "forward-recv")
-        if input_tensor is not None and input_tensor.is_floating_point():
-            input_tensor.requires_grad_(not self._forward_only)
-        output = self._stages.forward(action, input_tensor)
+        with _in_profile(action):
+            output = self._stages.forward(action, input_tensor)
         if not self._forward_only:
             self._awaiting_backward[action.microbatch, action.chunk] = input_tensor, output
         self._keep_for_sending(action, output)
@@ -83,15 +84,17 @@ class Executor:
     def _backward(self, action: Backward) -> None:
         grad = self._input(action, "backward-recv")
         input_tensor, output = self._awaiting_backward.pop((action.microbatch, action.chunk))
-        self._keep_for_sending(action, self._stages.backward(action, input_tensor, output, grad))
+        with _in_profile(action):
+            input_grad = self._stages.backward(action, input_tensor, output, grad)
+        self._keep_for_sending(action, input_grad)
 
-    def _input(self, action: Compute, timer: str) -> Tensor | None:
+    def _input(self, action: Compute, timer: str) -> Message:
         if action not in self._inbox:
             return None
         with self._timer(timer):
             return self._inbox.pop(action)()
 
-    def _keep_for_sending(self, action: Compute, result: Tensor | None) -> None:
+    def _keep_for_sending(self, action: Compute, result: Message) -> None:
         rank = mpu.get_pipeline_model_parallel_rank()
         if transfer_from(rank, action, mpu.get_pipeline_model_parallel_world_size(), self._chunks):
             self._outbox[action] = result
@@ -110,6 +113,11 @@ class Executor:
         while len(self._in_flight) > leaving:
             with self._timer("pipeline-wait"):
                 self._in_flight.popleft().wait()
+
+
+def _in_profile(action: Compute) -> AbstractContextManager[Any]:
+    """Names the action in a trace, from which a measured timeline is drawn."""
+    return record_function(f"{type(action).__name__} {action.microbatch} chunk {action.chunk}")
 
 
 def _timer_name(exchange: Exchange) -> str:

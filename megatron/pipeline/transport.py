@@ -6,9 +6,7 @@ nothing about the model. Headers travel over gloo, where reading one does not wa
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import cache
-from math import prod
 from queue import SimpleQueue
 from threading import Thread
 
@@ -17,70 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron import device, mpu
-from megatron.errors import UsageError
 from megatron.mpu.groups import get_pipeline_control_group
-
-MAX_AXES = 8
-# The types that both gloo and NCCL carry, which int16 is not.
-_DTYPES = (
-    *(torch.float32, torch.bfloat16, torch.float16, torch.float64),
-    *(torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool),
-)
-
-
-@dataclass(frozen=True)
-class _Header:
-    dtype: torch.dtype | None
-    """None announces that there is no tensor: an input that got no gradient."""
-    shape: tuple[int, ...] = ()
-    scattered: bool = False
-    """Each tensor rank sends only its share, and the receiving ones put the shares together."""
-
-    @classmethod
-    def of(cls, tensor: Tensor | None, scatter: bool) -> "_Header":
-        if tensor is None:
-            return cls(None)
-        if not isinstance(tensor, Tensor) or tensor.dim() > MAX_AXES or tensor.dtype not in _DTYPES:
-            found = (
-                f"{tensor.dtype} {list(tensor.shape)}" if torch.is_tensor(tensor) else type(tensor)
-            )
-            raise UsageError(
-                f"a pipeline stage returned {found}, which cannot be sent to the next.\n"
-                f"A stage must return one real tensor of at most {MAX_AXES} axes."
-            )
-        size = mpu.get_tensor_model_parallel_world_size()
-        scattered = scatter and size > 1 and tensor.numel() > 0 and tensor.numel() % size == 0
-        return cls(tensor.dtype, tuple(tensor.shape), scattered)
-
-    def encode(self) -> Tensor:
-        code = -1 if self.dtype is None else _DTYPES.index(self.dtype)
-        padding = [-1] * (MAX_AXES - len(self.shape))
-        return torch.tensor([code, self.scattered, *self.shape, *padding], device="cpu")
-
-    @classmethod
-    def decode(cls, encoded: Tensor) -> "_Header":
-        code, scattered, *shape = encoded.tolist()
-        dtype = None if code < 0 else _DTYPES[code]
-        return cls(dtype, tuple(n for n in shape if n >= 0), bool(scattered))
-
-    def empty_payload(self) -> Tensor | None:
-        if self.dtype is None:
-            return None
-        shares = mpu.get_tensor_model_parallel_world_size() if self.scattered else 1
-        shape = (prod(self.shape) // shares,) if self.scattered else self.shape
-        return torch.empty(shape, dtype=self.dtype, device=_wire_device())
-
-    def payload(self, tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        part = mpu.split_tensor_into_1d_equal_chunks(tensor) if self.scattered else tensor
-        return part.detach().to(_wire_device()).contiguous()
-
-    def restore(self, payload: Tensor | None) -> Tensor | None:
-        if payload is None:
-            return None
-        payload = payload.to(device.current())
-        return mpu.gather_split_1d_tensor(payload).view(self.shape) if self.scattered else payload
+from megatron.pipeline.messages import Header, Message, Part, put_together, take_apart
 
 
 def _is_over_gloo() -> bool:
@@ -92,32 +28,36 @@ def _wire_device() -> torch.device:
     return torch.device("cpu") if _is_over_gloo() else device.current()
 
 
-_Arrival = tuple[_Header, Tensor | None]
+def _receive_headers(peer: int) -> list[Part]:
+    """The headers of the next message from `peer`, each with room for its tensor."""
+    parts: list[Part] = []
+    while not parts or parts[-1][0].followers:
+        encoded = Header().encode()
+        dist.recv(encoded, peer, get_pipeline_control_group())
+        header = Header.decode(encoded)
+        parts.append((header, header.empty_payload(_wire_device())))
+    return parts
 
 
-def _receive_header(peer: int) -> _Arrival:
-    """The next header from `peer`, and room for its tensor."""
-    encoded = _Header(None).encode()
-    dist.recv(encoded, peer, get_pipeline_control_group())
-    header = _Header.decode(encoded)
-    return header, header.empty_payload()
+def _payloads(parts: Sequence[Part]) -> list[Tensor]:
+    return [payload for _, payload in parts if payload is not None]
 
 
 @cache
-def _mailbox(peer: int) -> SimpleQueue[Future[_Arrival]]:
+def _mailbox(peer: int) -> SimpleQueue[Future[list[Part]]]:
     """A thread that receives from `peer` over gloo, into each future that is put in this queue.
 
     gloo sends nothing until the receiver has asked for it, which it can do only once it knows the
     shape. So a thread asks, while the rank computes.
     """
-    requests: SimpleQueue[Future[_Arrival]] = SimpleQueue()
+    requests: SimpleQueue[Future[list[Part]]] = SimpleQueue()
 
-    def receive(request: Future[_Arrival]) -> None:
+    def receive(request: Future[list[Part]]) -> None:
         try:
-            header, payload = _receive_header(peer)
-            if payload is not None:
+            parts = _receive_headers(peer)
+            for payload in _payloads(parts):
                 dist.recv(payload, peer, mpu.get_pipeline_model_parallel_group())
-            request.set_result((header, payload))
+            request.set_result(parts)
         except Exception as error:
             request.set_exception(error)
 
@@ -131,7 +71,7 @@ def _mailbox(peer: int) -> SimpleQueue[Future[_Arrival]]:
 
 
 class PendingExchange:
-    """Starts sends of (global rank, tensor) and receives from global ranks, all at once.
+    """Starts sends of (global rank, message) and receives from global ranks, all at once.
 
     Starting does not block over gloo, and over NCCL only until the senders' hosts, which run ahead
     of their GPUs, have started theirs. Between two ranks, tensors arrive in the order of sending.
@@ -139,27 +79,24 @@ class PendingExchange:
     """
 
     def __init__(
-        self, sends: Sequence[tuple[int, Tensor | None]], sources: Sequence[int], scatter: bool
+        self, sends: Sequence[tuple[int, Message]], sources: Sequence[int], scatter: bool
     ) -> None:
         control, group = get_pipeline_control_group(), mpu.get_pipeline_model_parallel_group()
         self._works: list[dist.Work | None] = []
         operations = []
-        for peer, tensor in sends:
-            header = _Header.of(tensor, scatter)
-            self._works.append(dist.isend(header.encode(), peer, control))
-            if (payload := header.payload(tensor)) is not None:
-                operations.append(dist.P2POp(dist.isend, payload, peer, group))
+        for peer, message in sends:
+            parts = take_apart(message, scatter, _wire_device())
+            self._works += [dist.isend(header.encode(), peer, control) for header, _ in parts]
+            operations += [dist.P2POp(dist.isend, each, peer, group) for each in _payloads(parts)]
 
-        self._incoming: dict[int, Future[_Arrival]] = {}
+        self._incoming: dict[int, Future[list[Part]]] = {}
         for index, peer in enumerate(sources):
             arrival = self._incoming[index] = Future()
             if _is_over_gloo():
                 _mailbox(peer).put(arrival)
                 continue
-            header, payload = _receive_header(peer)
-            arrival.set_result((header, payload))
-            if payload is not None:
-                operations.append(dist.P2POp(dist.irecv, payload, peer, group))
+            arrival.set_result(parts := _receive_headers(peer))
+            operations += [dist.P2POp(dist.irecv, each, peer, group) for each in _payloads(parts)]
 
         self._operations = operations  # their tensors must outlive the transfers
         if operations:
@@ -174,9 +111,9 @@ class PendingExchange:
                 work.wait()
         self._operations = []
 
-    def take(self, index: int) -> Tensor | None:
-        """Wait for the tensor from `sources[index]`, and hand it over."""
-        header, payload = self._incoming.pop(index).result()
+    def take(self, index: int) -> Message:
+        """Wait for the message from `sources[index]`, and hand it over."""
+        parts = self._incoming.pop(index).result()
         if not _is_over_gloo():
             self.wait()
-        return header.restore(payload)
+        return put_together(parts)

@@ -68,7 +68,14 @@ def check_transport():
             torch.testing.assert_close(exchange.take(index), tensor, rtol=0, atol=0)
         assert exchange.take(len(tensors)) is None
         exchange.wait()
-    for unfit in [(values, values), values.short()]:
+        several = (values.float().requires_grad_(), None, values > 3, values.double())
+        exchange = PendingExchange([(after, several), (after, [values])], [before] * 2, scatter)
+        first, second = exchange.take(0), exchange.take(1)
+        exchange.wait()
+        torch.testing.assert_close((first, second), (several, [values]), rtol=0, atol=0)
+        assert (type(first), type(second)) == (tuple, list)
+        assert first[0].requires_grad and not first[3].requires_grad
+    for unfit in [(values, (values,)), (), {"x": values}, values.short()]:
         with pytest.raises(UsageError, match="cannot be sent"):
             PendingExchange([(after, unfit)], [], scatter=False)
 
