@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from megatron.errors import UsageError
@@ -15,6 +16,14 @@ DECAY_STYLES: dict[str, Callable[[float], float]] = {
 }
 """From the share of the decay that has passed to the share of `max_lr - min_lr` that is left."""
 
+WSD_STYLES: dict[str, Callable[[float], float]] = {
+    "exponential": lambda progress: 2.0 ** (1.0 - progress) - 1.0,
+    "linear": DECAY_STYLES["linear"],
+    "cosine": DECAY_STYLES["cosine"],
+    "minus_sqrt": lambda progress: 1.0 - math.sqrt(progress),
+}
+"""The same, for the last stretch of WSD."""
+
 # What a checkpoint must agree on, and how a user knows each setting.
 _SETTINGS = {
     "max_lr": "--lr",
@@ -22,6 +31,19 @@ _SETTINGS = {
     "warmup_steps": "the warm-up length in samples",
     "decay_steps": "the decay length in samples",
     "decay_style": "--lr-decay-style",
+}
+# The styles that need more than the progress, each with its further settings.
+_STYLE_SETTINGS: dict[str, dict[str, str]] = {
+    "inverse-square-root": {},
+    "WSD": {
+        "wsd_decay_steps": "the length of WSD's decay in samples",
+        "wsd_decay_style": "--lr-wsd-decay-style",
+    },
+    "cyclic-cosine": {"cycles": "--lr-cycles"},
+    "plateau": {
+        "plateau_patience": "--lr-plateau-patience",
+        "plateau_decay_rate": "--lr-plateau-decay-rate",
+    },
 }
 _OLD_NAMES = {
     "start_lr": "max_lr",
@@ -31,11 +53,27 @@ _OLD_NAMES = {
 }
 
 
+def style_names() -> list[str]:
+    return [*DECAY_STYLES, *_STYLE_SETTINGS]
+
+
+@dataclass
+class _Plateau:
+    """What the validations so far have shown."""
+
+    scale: float = 1.0
+    best: float | None = None
+    misses: int = 0
+    samples: Any = None
+    """Stands for the samples on which `best` was measured."""
+
+
 class AnnealingLR:
     """Sets the rate of every parameter group of `optimizer`, from construction on.
 
     Training advances it by each step's global batch size, so its "steps" are samples.
-    `decay_steps` is where the decay ends, counted from 0, so it includes the warm-up.
+    `decay_steps` is where the decay ends, counted from 0, so it includes the warm-up. The
+    keyword-only settings mean what the `--lr-` flags of their names do.
 
     When a state is loaded, its settings replace these with `use_checkpoint_lr_scheduler`, are
     ignored with `override_lr_scheduler`, and must equal these with neither.
@@ -51,32 +89,58 @@ class AnnealingLR:
         decay_style: str,
         use_checkpoint_lr_scheduler: bool = True,
         override_lr_scheduler: bool = False,
+        *,
+        wsd_decay_steps: float | None = None,
+        wsd_decay_style: str = "exponential",
+        cycles: int = 4,
+        plateau_patience: int = 2,
+        plateau_decay_rate: float = 0.5,
     ) -> None:
         if use_checkpoint_lr_scheduler and override_lr_scheduler:
             raise UsageError(
                 "use_checkpoint_lr_scheduler and override_lr_scheduler are both set.\n"
                 "Pass use_checkpoint_lr_scheduler=False to override a checkpoint's schedule."
             )
-        _check_settings(max_lr, min_lr, warmup_steps, decay_steps, decay_style)
         self.optimizer = optimizer
         self.max_lr = float(max_lr)
         self.min_lr = float(min_lr)
         self.warmup_steps = warmup_steps
         self.decay_steps = decay_steps
         self.decay_style = decay_style
+        if wsd_decay_steps is None:
+            wsd_decay_steps = (decay_steps - warmup_steps) / 10
+        self.wsd_decay_steps, self.wsd_decay_style = wsd_decay_steps, wsd_decay_style
+        self.cycles = cycles
+        self.plateau_patience, self.plateau_decay_rate = plateau_patience, plateau_decay_rate
         self.use_checkpoint_lr_scheduler = use_checkpoint_lr_scheduler
         self.override_lr_scheduler = override_lr_scheduler
+        _check_settings(vars(self))
         self.num_steps = 0
+        self._plateau = _Plateau()
         self.step(0)
 
     def get_lr(self) -> float:
         """The rate at the current position, which the next optimizer step uses."""
         if self.warmup_steps > 0 and self.num_steps <= self.warmup_steps:
             return self.max_lr * self.num_steps / self.warmup_steps
-        progress = (self.num_steps - self.warmup_steps) / (self.decay_steps - self.warmup_steps)
-        left = DECAY_STYLES[self.decay_style](min(progress, 1.0))
+        if self.decay_style == "plateau":
+            return max(self.min_lr, self.max_lr * self._plateau.scale)
+        if self.decay_style == "inverse-square-root":
+            share = math.sqrt(max(self.warmup_steps, 1) / max(self.num_steps, 1))
+            return max(self.min_lr, self.max_lr * share * (self.num_steps <= self.decay_steps))
+        left = self._share_left(min(self.num_steps, self.decay_steps))
         # `min_lr + (max_lr - min_lr)` can be one rounding away from `max_lr`.
         return self.max_lr if left == 1.0 else self.min_lr + left * (self.max_lr - self.min_lr)
+
+    def _share_left(self, position: float) -> float:
+        if self.decay_style == "WSD":
+            progress = 1.0 - (self.decay_steps - position) / self.wsd_decay_steps
+            return WSD_STYLES[self.wsd_decay_style](max(progress, 0.0))
+        done, length = position - self.warmup_steps, self.decay_steps - self.warmup_steps
+        if self.decay_style == "cyclic-cosine":
+            within = done * self.cycles % length if done < length else length
+            return DECAY_STYLES["cosine"](within / length)
+        return DECAY_STYLES[self.decay_style](done / length)
 
     def step(self, increment: int) -> None:
         """Advance by `increment` samples."""
@@ -85,32 +149,55 @@ class AnnealingLR:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
 
+    def observe(self, loss: float, samples: Any = None) -> None:
+        """Give `plateau` a validation loss. Those of the warm-up never count against the rate.
+
+        `samples` is any JSON value that stands for what was measured. When it changes, earlier
+        losses cannot be compared, and are forgotten.
+        """
+        plateau = self._plateau
+        if samples != plateau.samples:
+            plateau.best, plateau.misses, plateau.samples = None, 0, samples
+        if math.isfinite(loss) and (plateau.best is None or loss < plateau.best):
+            plateau.best, plateau.misses = loss, 0
+        elif self.num_steps > self.warmup_steps:
+            plateau.misses += 1
+        if plateau.misses > self.plateau_patience:
+            plateau.scale, plateau.misses = plateau.scale * self.plateau_decay_rate, 0
+        self.step(0)
+
     def state_dict(self) -> dict[str, Any]:
         """The settings and the position, as plain JSON values."""
-        return {name: getattr(self, name) for name in (*_SETTINGS, "num_steps")}
+        state = {name: getattr(self, name) for name in (*_labels(self.decay_style), "num_steps")}
+        return state | ({"plateau": asdict(self._plateau)} if self.decay_style == "plateau" else {})
 
     def load_state_dict(self, sd: Mapping[str, Any]) -> None:
         """Go to the stored position. A state that is refused changes nothing."""
         state = {_OLD_NAMES.get(name, name): value for name, value in sd.items()}
-        if missing := [name for name in self.state_dict() if name not in state]:
+        names = _labels(state.get("decay_style", ""))
+        if missing := [name for name in (*names, "num_steps") if name not in state]:
             raise UsageError(
                 f"the checkpoint's learning-rate schedule has no {', '.join(missing)}.\n"
                 "Add --no-load-optim to start the optimizer and the schedule afresh."
             )
-        stored = {name: state[name] for name in _SETTINGS}
+        stored = {name: state[name] for name in names}
         if self.use_checkpoint_lr_scheduler:
-            _check_settings(**stored)
+            _check_settings(vars(self) | stored)
             vars(self).update(stored)
         elif not self.override_lr_scheduler:
             self._check_same(stored)
         self.num_steps = state["num_steps"]
+        self._plateau = _Plateau(**state.get("plateau", {}))
         self.step(0)
 
     def _check_same(self, stored: Mapping[str, Any]) -> None:
+        labels = _labels(self.decay_style)
+        if self.decay_style == "plateau":  # which has no end, so that its run may be made longer
+            del labels["decay_steps"]
         differences = [
             f"{label} is {getattr(self, name)} but the checkpoint has {stored[name]}"
-            for name, label in _SETTINGS.items()
-            if getattr(self, name) != stored[name]
+            for name, label in labels.items()
+            if name in stored and getattr(self, name) != stored[name]
         ]
         if differences:
             raise UsageError(
@@ -120,20 +207,31 @@ class AnnealingLR:
             )
 
 
-def _check_settings(
-    max_lr: float, min_lr: float, warmup_steps: float, decay_steps: float, decay_style: str
-) -> None:
+def _labels(style: str) -> dict[str, str]:
+    return _SETTINGS | _STYLE_SETTINGS.get(style, {})
+
+
+def _check_settings(settings: Mapping[str, Any]) -> None:
+    max_lr, min_lr, warmup, decay, style = (settings[name] for name in _SETTINGS)
     if not 0 <= min_lr <= max_lr < math.inf:
         raise UsageError(
             f"the learning rate cannot decay from {max_lr} to {min_lr}.\n"
             "Give a finite --lr, and a --min-lr between 0 and that."
         )
-    if not 0 <= warmup_steps < decay_steps:
+    if not 0 <= warmup < decay:
         raise UsageError(
-            f"a warm-up of {warmup_steps} samples does not fit a decay that ends at "
-            f"{decay_steps}.\nThe warm-up must be 0 or more, and end before the decay does."
+            f"a warm-up of {warmup} samples does not fit a decay that ends at "
+            f"{decay}.\nThe warm-up must be 0 or more, and end before the decay does."
         )
-    if decay_style not in DECAY_STYLES:
+    for flag, name, names in (
+        ("--lr-decay-style", style, style_names()),
+        ("--lr-wsd-decay-style", settings["wsd_decay_style"], list(WSD_STYLES)),
+    ):
+        if name not in names:
+            raise UsageError(f"{flag} {name} is unknown.\nChoose one of: {', '.join(names)}.")
+    if style == "WSD" and not 0 < settings["wsd_decay_steps"] <= decay - warmup:
         raise UsageError(
-            f"--lr-decay-style {decay_style} is unknown.\nChoose one of: {', '.join(DECAY_STYLES)}."
+            f"WSD's decay of {settings['wsd_decay_steps']} samples does not fit between a warm-up "
+            f"of {warmup} and the end at {decay}.\n"
+            "Lower --lr-wsd-decay-iters or --lr-wsd-decay-samples."
         )

@@ -4,9 +4,12 @@ The documents of all epochs are shuffled and joined into one stream. Sample j is
 `seq_length + 1` tokens from position `j * seq_length` on. Then the samples are shuffled too.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+
+from megatron.mpu.random import derive_seed
 
 _SAMPLES_AT_A_TIME = 1 << 20
 
@@ -76,6 +79,18 @@ def locate_samples(lengths: np.ndarray, samples: int, seq_length: int) -> np.nda
         rows[:, 0] = places
         rows[:, 1] = positions - (ends[places] - lengths[places])
     return starts
+
+
+def rolled_spans(plan: EpochPlan, sample: int, seed: int) -> Iterator[tuple[int, int]]:
+    """A sample of the stream whose every epoch is rotated, as (start, length) in the plain one."""
+    epoch_size, position = plan.tokens_per_epoch, sample * plan.seq_length
+    end = position + plan.seq_length + 1
+    while position < end:
+        epoch, place = divmod(position, epoch_size)
+        source = (place + derive_seed(seed, "roll", epoch)) % epoch_size
+        length = min(end - position, epoch_size - max(place, source))
+        yield epoch * epoch_size + source, length
+        position += length
 
 
 def _shuffle_in_two_parts(generator: np.random.RandomState, values: np.ndarray, cut: int) -> None:

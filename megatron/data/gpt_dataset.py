@@ -3,7 +3,7 @@
 import operator
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, SupportsIndex
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron.data._cache import cached_index
 from megatron.data._data_path import DataPath
-from megatron.data._sample_index import EpochPlan, build_sample_index
+from megatron.data._sample_index import EpochPlan, build_sample_index, rolled_spans
 from megatron.data._settings import setting
 from megatron.data._vocabulary import check_ids
 from megatron.data.indexed_dataset import TokenReader
@@ -34,6 +34,8 @@ class GPTDataset(SampledDataset):
 
     `documents` lists the items of `indexed_dataset` to use. They are repeated for as many whole
     epochs as the request takes. The order depends on the request as well as on the seed.
+    `roll_data` rotates each epoch's tokens by a random number before they are cut. It defaults to
+    `--roll-data` for the data named `train`.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class GPTDataset(SampledDataset):
         *,
         cache_path: StrPath | None = None,
         vocab_size: int | None = None,
+        roll_data: bool | None = None,
     ) -> None:
         self.name = name
         self.data_prefix = data_prefix
@@ -55,6 +58,8 @@ class GPTDataset(SampledDataset):
         self.request, self.seed = int(num_samples), seed
         self._documents, self._cache_path = documents, cache_path
         self._vocab_size = setting("trained_vocab_size", vocab_size)
+        by_default = name == "train" and setting("roll_data", None, False)
+        self.roll_data = by_default if roll_data is None else roll_data
 
         documents, sizes = as_numbers(documents), indexed_dataset.sizes
         if len(documents) and not 0 <= documents.min() <= documents.max() < len(sizes):
@@ -86,6 +91,7 @@ class GPTDataset(SampledDataset):
             seed,
             cache_path=self._cache_path,
             vocab_size=self._vocab_size,
+            roll_data=self.roll_data,
         )
 
     @property
@@ -111,17 +117,28 @@ class GPTDataset(SampledDataset):
         return self.plan.samples
 
     def __getitem__(self, idx: SupportsIndex) -> dict[str, np.ndarray]:
-        place, offset = self.sample_idx[self.shuffle_idx[operator.index(idx)]].tolist()
-        pieces, needed = [], self.plan.seq_length + 1
-        while needed:
-            document = self.doc_idx.item(place)
-            length = min(self.indexed_dataset.sizes.item(document) - offset, needed)
-            pieces.append(self.indexed_dataset.get(document, offset, length))
-            place, offset, needed = place + 1, 0, needed - length
+        sample, length = int(self.shuffle_idx[operator.index(idx)]), self.plan.seq_length
+        spans = [(sample * length, length + 1)]
+        if self.roll_data:
+            spans = list(rolled_spans(self.plan, sample, self.seed))
+        pieces = [piece for span in spans for piece in self._read(*span)]
         ids = np.concatenate(pieces).astype(np.int64, copy=False)
         if self._vocab_size is not None:
             check_ids(ids, self._vocab_size, self.data_prefix)
         return {"text": ids}
+
+    def _read(self, start: int, needed: int) -> Iterator[np.ndarray]:
+        """`needed` tokens of the joined documents, from position `start` on."""
+        row, ahead = divmod(start, self.plan.seq_length)
+        place, offset = self.sample_idx[row].tolist()
+        offset += ahead
+        while needed:
+            document = self.doc_idx.item(place)
+            size = self.indexed_dataset.sizes.item(document)
+            if (length := min(size - offset, needed)) > 0:
+                yield self.indexed_dataset.get(document, offset, length)
+                needed -= length
+            place, offset = place + 1, max(offset - size, 0)
 
     def _check_plan(self, documents: int) -> None:
         plan, split = self.plan, f"{self.name} split of {self.data_prefix}"

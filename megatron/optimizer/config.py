@@ -18,6 +18,7 @@ class OptimizerConfig:
     adam_beta2: float = 0.999
     adam_eps: float = 1e-8
     sgd_momentum: float = 0.9
+    adagrad_eps: float = 1e-10
     lamb_bias_correction: bool = True
     lamb_adapt_all: bool = False
     lamb_max_weight_norm: float | None = None

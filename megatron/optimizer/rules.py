@@ -34,6 +34,12 @@ def _adam(groups: Groups, config: OptimizerConfig, _: ParameterNorms) -> torch.o
     )
 
 
+def _adagrad(groups: Groups, config: OptimizerConfig, _: ParameterNorms) -> torch.optim.Optimizer:
+    return torch.optim.Adagrad(
+        groups, lr=config.lr or 0.0, eps=config.adagrad_eps, weight_decay=config.weight_decay
+    )
+
+
 def _sgd(groups: Groups, config: OptimizerConfig, _: ParameterNorms) -> torch.optim.Optimizer:
     return torch.optim.SGD(
         groups, lr=config.lr or 0.0, momentum=config.sgd_momentum, weight_decay=config.weight_decay
@@ -42,6 +48,7 @@ def _sgd(groups: Groups, config: OptimizerConfig, _: ParameterNorms) -> torch.op
 
 RULES = {
     "adam": Rule(_adam, ("exp_avg", "exp_avg_sq"), counts_steps=True, counts_on_device=True),
+    "adagrad": Rule(_adagrad, ("sum",), counts_steps=True),
     "lamb": Rule(Lamb, ("exp_avg", "exp_avg_sq"), counts_steps=True),
     "sgd": Rule(_sgd, ("momentum_buffer",)),
 }

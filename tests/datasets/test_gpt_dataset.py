@@ -201,3 +201,25 @@ def test_an_id_between_the_scanned_windows_is_found_when_read(tmp_path, monkeypa
     train = with_bad_id_at(25)
     with pytest.raises(UsageError, match=r"a\.bin holds the token id 7"):
         texts(train)
+
+
+@pytest.mark.parametrize("lengths", [[12], [5, 0, 1, 9, 0, 2], [6]])
+def test_rolling_rotates_each_epoch_of_the_train_data(tmp_path, flags, lengths):
+    prefix, size = write_data(tmp_path / "data", counting_documents(lengths)), sum(lengths)
+
+    def stream(name):
+        dataset = GPTDataset(name, prefix, range(len(lengths)), open_dataset(prefix), 60, 4, 1)
+        assert texts(dataset.resampled(60, 1)) == texts(dataset)
+        samples = np.array(texts(dataset))[np.argsort(dataset.shuffle_idx)]
+        assert (samples[1:, 0] == samples[:-1, -1]).all()
+        return samples[:, :-1].flatten()[: 240 // size * size].reshape(-1, size)
+
+    plain, flags.roll_data = stream("train"), True
+    rolled = stream("train")
+    shifts = [
+        [n for n in range(size) if (np.roll(old, -n) == new).all()]
+        for old, new in zip(plain, rolled, strict=True)
+    ]
+    assert all(shifts)
+    assert len({each[0] % 4 for each in shifts}) > 2
+    assert (stream("valid") == plain).all()

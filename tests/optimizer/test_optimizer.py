@@ -48,10 +48,11 @@ def test_biases_and_norms_have_no_decay_and_frozen_weights_no_state():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("rule", ["adam", "sgd"])
+@pytest.mark.parametrize("rule", ["adam", "adagrad", "sgd"])
 @pytest.mark.parametrize(("clip", "scale"), [(0, None), (0.5, 64), (100, 64)])
 def test_steps_follow_the_formulas(clip, scale, rule, dtype):
     options = {"weight_decay": 0.2, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_eps": 0.01}
+    options["adagrad_eps"] = 0.02
     model, optimizer = build(dtype, optimizer=rule, clip_grad=clip, loss_scale=scale, **options)
     assert optimizer.get_loss_scale().item() == (scale or 1)
     weights = [weight.detach().double() for weight in model.parameters()]
@@ -65,6 +66,8 @@ def test_steps_follow_the_formulas(clip, scale, rule, dtype):
             decay = 0.2 * w * (w.dim() == 2)
             if rule == "sgd":
                 w -= 0.1 * m1.mul_(0.9).add_(g + decay)
+            elif rule == "adagrad":
+                w -= 0.1 * (g + decay) / (m2.add_((g + decay) ** 2).sqrt() + 0.02)
             else:
                 mean, square = m1.lerp_(g, 0.2) / (1 - 0.8**k), m2.lerp_(g**2, 0.1) / (1 - 0.9**k)
                 w -= 0.1 * (mean / (square.sqrt() + 0.01) + decay)
@@ -159,7 +162,7 @@ def test_lamb_follows_the_papers_formula(form, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("rule", ["adam", "lamb", "sgd"])
+@pytest.mark.parametrize("rule", ["adam", "adagrad", "lamb", "sgd"])
 def test_an_update_in_host_copies_is_the_same_update(rule, dtype):
     here, apart = (build(dtype, optimizer=rule, optimizer_cpu_offload=on) for on in (False, True))
     for seed in range(3):

@@ -88,6 +88,13 @@ DATA = Group(
                 "order does not depend on the data-parallel size. That of single never does.",
             )
         ),
+        new(
+            switch(
+                "--roll-data",
+                "Rotate each epoch of GPT's train data by a random number of tokens, so that its "
+                "samples are cut at other places.",
+            )
+        ),
         integer(
             "--num-workers",
             2,

@@ -5,6 +5,7 @@ from megatron.arguments.flag import (
     NON_NEGATIVE,
     POSITIVE,
     Group,
+    Range,
     choice,
     integer,
     new,
@@ -12,16 +13,16 @@ from megatron.arguments.flag import (
     real,
     switch,
 )
-from megatron.learning_rates import DECAY_STYLES
+from megatron.learning_rates import WSD_STYLES, style_names
 
 OPTIMIZER = Group(
     "Optimizer",
     (
         choice(
             "--optimizer",
-            ("adam", "lamb", "sgd"),
+            ("adam", "lamb", "sgd", "adagrad"),
             "adam",
-            "AdamW, LAMB, or SGD with momentum. LAMB takes Adam's flags too.",
+            "AdamW, LAMB, SGD with momentum, or Adagrad. LAMB takes Adam's flags too.",
         ),
         real("--weight-decay", 0.01, "Weight decay. Biases and LayerNorm parameters get none."),
         real(
@@ -31,6 +32,7 @@ OPTIMIZER = Group(
         real("--adam-beta2", 0.999, "Weight of the past in Adam's mean of its square.", FRACTION),
         real("--adam-eps", 1e-8, "The epsilon in Adam's denominator.", POSITIVE),
         real("--sgd-momentum", 0.9, "Momentum of --optimizer sgd.", FRACTION),
+        new(real("--adagrad-eps", 1e-10, "The epsilon in Adagrad's denominator.", POSITIVE)),
         new(
             off_switch(
                 "--no-lamb-bias-correction",
@@ -61,7 +63,7 @@ LEARNING_RATE = Group(
         real("--lr", None, "The highest learning rate. Required for training."),
         real("--min-lr", 0.0, "The learning rate at the end of the decay, and after it."),
         choice(
-            "--lr-decay-style", DECAY_STYLES, "linear", "How the rate goes from --lr to --min-lr."
+            "--lr-decay-style", style_names(), "linear", "How the rate goes from --lr to --min-lr."
         ),
         integer("--lr-decay-iters", None, "Reach --min-lr at step N. If unset, --train-iters."),
         integer(
@@ -84,6 +86,40 @@ LEARNING_RATE = Group(
             None,
             "Raise the rate from 0 over this part of the way to the decay's end.",
             FRACTION,
+        ),
+        new(
+            integer(
+                "--lr-wsd-decay-iters",
+                None,
+                "Let WSD hold --lr until N steps before the decay's end. "
+                "If unset, it decays over the last tenth of the way from the warm-up to there.",
+            )
+        ),
+        new(integer("--lr-wsd-decay-samples", None, "The same length, in samples.")),
+        new(choice("--lr-wsd-decay-style", WSD_STYLES, "exponential", "The shape of WSD's decay.")),
+        new(
+            integer(
+                "--lr-cycles",
+                4,
+                "How many times cyclic-cosine falls from --lr to --min-lr before the decay's end.",
+            )
+        ),
+        new(
+            integer(
+                "--lr-plateau-patience",
+                2,
+                "Let plateau put up with N validations in a row that bring no new lowest loss, "
+                "and lower the rate at the next.",
+                NON_NEGATIVE,
+            )
+        ),
+        new(
+            real(
+                "--lr-plateau-decay-rate",
+                0.5,
+                "The factor by which plateau lowers the rate.",
+                Range("above 0 and below 1", lambda value: 0 < value < 1),
+            )
         ),
         switch(
             "--override-lr-scheduler",
