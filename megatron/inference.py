@@ -14,12 +14,13 @@ from megatron.arguments.parser import ExtraArgsProvider
 from megatron.checkpointing.loading import load_weights
 from megatron.distributed import tie_across_stages
 from megatron.errors import UsageError
-from megatron.global_vars import get_args
+from megatron.global_vars import get_args, get_own_args
 from megatron.initialize import initialize_megatron
 from megatron.model import Float16Module, GPTModel
 from megatron.model.bert_model import bert_model_provider
 from megatron.model.biencoder_model import biencoder_model_provider
 from megatron.model.kinds import TITLES, model_kind
+from megatron.model.quantization import quantize
 from megatron.mpu import groups
 
 __all__ = ["load_model"]
@@ -73,6 +74,8 @@ def load_model(
         chunks = [_build(kind, chunk) for chunk in numbers]
         tie_across_stages(chunks)
         args.iteration = load_weights(chunks)
+    if get_own_args().qat:
+        quantize(nn.ModuleList(chunks))
     if args.fp16 or args.bf16:
         chunks = [Float16Module(chunk, args) for chunk in chunks]
     return [chunk.eval().requires_grad_(False) for chunk in chunks]

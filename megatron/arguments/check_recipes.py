@@ -3,6 +3,59 @@
 from argparse import Namespace
 from collections.abc import Container
 
+from megatron.arguments.flag import spell
+from megatron.arguments.groups import FLAGS
+from megatron.console import print_rank_0
+from megatron.errors import UsageError
+from megatron.model.kinds import TITLES
+
+# The flags whose attributes start so have a meaning only under one choice.
+_BELONGS_TO = {
+    "adagrad_": ("optimizer", "adagrad"),
+    "lr_wsd_": ("lr_decay_style", "WSD"),
+    "lr_cycles": ("lr_decay_style", "cyclic-cosine"),
+    "lr_plateau_": ("lr_decay_style", "plateau"),
+}
+_EXCLUSIVE = (
+    ("lr_wsd_decay_iters", "lr_wsd_decay_samples", "Keep one of them."),
+    ("lr_wsd_decay_iters", "rampup_batch_size", "Use --lr-wsd-decay-samples."),
+    ("qat", "mixed_qat", "Keep one of them."),
+)
+
 
 def check_recipe_flags(args: Namespace, given: Container[str]) -> None:
     """Check `args` before anything is derived. `given` has the names on the command line."""
+    chosen = [f.dest for f in FLAGS if f.name in given or getattr(args, f.dest) != f.default]
+    for first, second, remedy in _EXCLUSIVE:
+        if first in chosen and second in chosen:
+            raise UsageError(f"{spell(first)} cannot be combined with {spell(second)}.\n{remedy}")
+    for dest in chosen:
+        if dest.startswith("distill_") and not args.distill_teacher:
+            raise UsageError(
+                f"{spell(dest)} needs a teacher.\nName its checkpoint with --distill-teacher."
+            )
+        for prefix, (owner, choice) in _BELONGS_TO.items():
+            if dest.startswith(prefix) and getattr(args, owner) != choice:
+                raise UsageError(
+                    f"{spell(dest)} needs {spell(owner)} {choice}.\nAdd that, or remove it."
+                )
+        if reason := _why_unused(args, dest):
+            print_rank_0(f"warning: {reason}, so {spell(dest)} does nothing.")
+    if args.mixed_qat and args.pipeline_model_parallel_size > 1:
+        raise UsageError(
+            "--mixed-qat runs the model twice, which a pipeline cannot.\n"
+            "Use --qat, or shard the model with --use-torch-fsdp2."
+        )
+    kind = getattr(args, "model_kind", None)
+    if args.roll_data and kind in ("bert", "biencoder"):
+        raise UsageError(
+            f"--roll-data is for GPT, and this script trains {TITLES[kind]}.\nRemove the flag."
+        )
+
+
+def _why_unused(args: Namespace, dest: str) -> str | None:
+    """For flags that a launch script may always give, whatever its user adds to them."""
+    if args.optimizer == "adagrad" and dest.startswith(("adam_", "sgd_")):
+        return "the optimizer is adagrad"
+    is_end = dest in ("lr_decay_iters", "lr_decay_samples") and args.lr_warmup_fraction is None
+    return "plateau's decay has no end" if is_end and args.lr_decay_style == "plateau" else None

@@ -78,7 +78,7 @@ def _newest_values(args: Namespace, explicit: Container[str]) -> dict[str, Any]:
             if checkpoint is None:
                 return {}
             with checkpoint:
-                values = _model(checkpoint) | _tokenizer(checkpoint, args, explicit)
+                values = model_flags(checkpoint) | _tokenizer(checkpoint, args, explicit)
         except storage.DamagedCheckpointError as error:
             errors.append(error)
             continue
@@ -93,7 +93,8 @@ def _saved_args(checkpoint: storage.Checkpoint) -> Namespace:
     return own_args(Namespace(**checkpoint.metadata["args"]))
 
 
-def _model(checkpoint: storage.Checkpoint) -> dict[str, Any]:
+def model_flags(checkpoint: storage.Checkpoint) -> dict[str, Any]:
+    """The values that build the checkpoint's model, as far as it records them."""
     saved = _saved_args(checkpoint)
     values = architecture_of(saved) | {name: getattr(saved, name, None) for name in _ALSO_TAKEN}
     values |= flags_of_tensors(checkpoint.shapes)

@@ -25,6 +25,7 @@ _USEFUL = {
     "no_load_optim",
     "no_load_rng",
     "phase",
+    "qat",
     "seed",
     "seq_length",
     "use_checkpoint_args",

@@ -44,8 +44,7 @@ def check_checkpoint_args(checkpoint_args: Namespace) -> None:
         changes["tokenizer_type"] = f"--tokenizer-type is {ours} but the checkpoint has {theirs}"
         if "HuggingFaceTokenizer" not in (ours, theirs):  # which may equal one of any other type
             differences.append(changes["tokenizer_type"])
-    # Ids alone can be compared only with ids alone, by their number.
-    if bool(ours) == bool(theirs) and _has_another_vocabulary(args, checkpoint_args):
+    if has_another_vocabulary(args, checkpoint_args):
         changes["vocabulary"] = "the tokenizer's vocabulary is not the checkpoint's"
         differences += [] if args.finetune else [changes["vocabulary"]]
     if differences:
@@ -57,7 +56,10 @@ def check_checkpoint_args(checkpoint_args: Namespace) -> None:
         print_rank_0(f"warning: {'; '.join(changes.values())}.")
 
 
-def _has_another_vocabulary(args: Namespace, saved: Namespace) -> bool:
+def has_another_vocabulary(args: Namespace, saved: Namespace) -> bool:
+    """Ids alone can be compared only with ids alone, by their number."""
+    if bool(_tokenizer_kind(args)) != bool(_tokenizer_kind(saved)):
+        return False
     prints = [getattr(each, "tokenizer_fingerprint", None) for each in (args, saved)]
     return all(prints) and prints[0] != prints[1]
 

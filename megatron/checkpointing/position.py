@@ -4,10 +4,11 @@ from argparse import Namespace
 from typing import Any
 
 from megatron import storage
-from megatron.arguments.flag import spell
+from megatron.arguments import own_args
+from megatron.arguments.flag import show, spell
 from megatron.console import print_rank_0
 from megatron.distributed.collectives import from_all_ranks
-from megatron.global_vars import get_own_args, update_num_microbatches
+from megatron.global_vars import get_args, get_own_args, update_num_microbatches
 from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
 from megatron.mpu.random import get_dropout_seed, set_dropout_seed
 
@@ -46,6 +47,8 @@ def restore_position(saved: dict[str, Any], in_place: bool) -> None:
     for name in ("global_batch_size", "label_smoothing", "z_loss_coeff"):  # each moves the loss
         if (before := saved_args.get(name)) not in (None, now := getattr(args, name)):
             print_rank_0(f"warning: {spell(name)} was {before}, and is {now} from here on.")
+    if (before := _recipe(own_args(Namespace(**saved_args)))) != (now := _recipe(args)):
+        print_rank_0(f"warning: the run trained with {before}, and goes on with {now}.")
 
     restore_data_order(args, saved)
     if in_place:
@@ -58,6 +61,15 @@ def restore_position(saved: dict[str, Any], in_place: bool) -> None:
     uses_saved_seed = saved["rng"] is not None and not args.no_load_rng
     set_dropout_seed(saved["rng"]["seed"] if uses_saved_seed else get_dropout_seed())
     _compare_order(args, saved_args)
+
+
+def _recipe(args: Namespace) -> str:
+    """What the loss is made of. Stored arguments may be older than these flags."""
+    words = [spell(name) for name in ("qat", "mixed_qat") if getattr(args, name, False)]
+    if teacher := getattr(args, "distill_teacher_save", None):
+        options = f"{show(args, 'distill_alpha')} {show(args, 'distill_temperature')}"
+        words.append(f"the teacher's {teacher} at {options}")
+    return " and ".join(words) or "the plain loss"
 
 
 def restore_data_order(args: Namespace, saved: dict[str, Any]) -> None:
@@ -90,6 +102,8 @@ def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
             names += ["data_parallel_size", "micro_batch_size"]
             remedy = " With --no-data-sharding, the cyclic order is the same on every layout."
     changed = [name for name in names if name in saved and saved[name] != getattr(args, name)]
+    if bool(saved.get("roll_data")) != bool(getattr(get_args(), "roll_data", False)):
+        changed.append("roll_data")
     if changed:
         warn_of_another_order(", ".join(changed), remedy)
 

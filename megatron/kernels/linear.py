@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from megatron.kernels.gradients import buffered_gradient, is_deferring, now_or_later
 from megatron.kernels.matmul import add_matmul_, inference_linear, matmul
+from megatron.kernels.quantization import Int8, rounded, straight_through
 
 Pending = Callable[[], Tensor]
 """Waits for a collective, and returns its result."""
@@ -34,24 +35,32 @@ NO_EXCHANGE = InputExchange()
 
 
 class _Linear(torch.autograd.Function):
+    """With `scales`, each pass rounds the weight anew, so that no microbatch keeps a copy of it."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, exchange: InputExchange
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        exchange: InputExchange,
+        scales: Tensor | None,
     ) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x, weight, scales)
         ctx.parameter = weight  # a saved tensor may come back without its attributes
         ctx.exchange = exchange
-        return matmul(exchange.start_gather(x)(), weight.t(), bias)
+        return matmul(exchange.start_gather(x)(), rounded(weight, scales).t(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), exchange = ctx.saved_tensors, ctx.exchange
-        x_needs, weight_needs, bias_needs, _ = ctx.needs_input_grad
+        (x, weight, scales), exchange = ctx.saved_tensors, ctx.exchange
+        x_needs, weight_needs, bias_needs = ctx.needs_input_grad[:3]
+        weight = weight if scales is None else straight_through(weight, scales)
         grad_bias = grad.sum(0) if bias_needs else None
         if torch.is_grad_enabled():  # `create_graph=True`: the gradient must be differentiable
             if exchange is not NO_EXCHANGE:
                 raise NotImplementedError("create_graph=True needs a tensor-parallel size of 1")
-            return grad @ weight, grad.t() @ x, grad_bias, None
+            return grad @ weight, grad.t() @ x, grad_bias, None, None
 
         buffer = buffered_gradient(ctx.parameter) if weight_needs else None
         gather_later = not weight_needs or (buffer is not None and is_deferring())
@@ -62,21 +71,29 @@ class _Linear(torch.autograd.Function):
             now_or_later(ctx.parameter, lambda: add_matmul_(buffer, grad.t(), whole_x()))
         elif weight_needs:
             grad_weight = matmul(grad.t(), whole_x())
-        return grad_x(), grad_weight, grad_bias, None
+        return grad_x(), grad_weight, grad_bias, None, None
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, exchange: InputExchange = NO_EXCHANGE
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    exchange: InputExchange = NO_EXCHANGE,
+    int8: Int8 | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias`, over the last axis of `x`. An exchange may lengthen its first."""
     if torch.compiler.is_compiling() and exchange is NO_EXCHANGE:
-        return F.linear(x, weight, bias)  # which the compiler fuses with its neighbours
-    rows = x.reshape(-1, x.shape[-1])
+        operands = (x, weight) if int8 is None else int8.operands(x, weight)
+        return F.linear(*operands, bias)  # which the compiler fuses with its neighbours
+    rows, scales = x.reshape(-1, x.shape[-1]), None
+    if int8 is not None:
+        row_scales, scales = int8.scales(rows, weight)
+        rows = straight_through(rows, row_scales)
     # Not under a mere `no_grad`: a pass that is recomputed later must round in the same way.
     if torch.is_inference_mode_enabled():
-        output = inference_linear(exchange.start_gather(rows)(), weight, bias)
+        output = inference_linear(exchange.start_gather(rows)(), rounded(weight, scales), bias)
     else:
-        output = _Linear.apply(rows, weight, bias, exchange)
+        output = _Linear.apply(rows, weight, bias, exchange, scales)
     leading = x.shape[:-1] if len(output) == len(rows) else (-1, *x.shape[1:-1])
     return output.view(*leading, weight.shape[0])
 

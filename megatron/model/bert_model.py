@@ -1,6 +1,7 @@
 """BERT: the shared body with a padding mask, a masked-token head and a sentence-order head."""
 
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from megatron import device, kernels, mpu
 from megatron.errors import UsageError
 from megatron.fallback import global_args
 from megatron.kernels import Regularizers
+from megatron.kernels.quantization import Int8
 from megatron.model.activations import ACTIVATIONS
 from megatron.model.config import TransformerConfig
 from megatron.model.enums import AttnMaskType
@@ -22,15 +24,14 @@ from megatron.model.layers import NORMS
 from megatron.model.module import word_embedding
 from megatron.model.state_dicts import NestedStateModule
 from megatron.model.utils import init_method_normal
-from megatron.mpu.cross_entropy import (
-    vocab_parallel_output_loss,
-    vocab_parallel_output_loss_and_hits,
-)
+from megatron.mpu.cross_entropy import vocab_parallel_output_loss_and_hits
 from megatron.mpu.initialization import initialize_weights
 
 
 class Dense(nn.Module):
     """A linear layer of the hidden state that every tensor rank holds whole."""
+
+    int8: Int8 | None = None
 
     def __init__(self, config: TransformerConfig, features: int) -> None:
         super().__init__()
@@ -39,7 +40,7 @@ class Dense(nn.Module):
         self.bias = _zeros(config, features)
 
     def forward(self, x: Tensor) -> Tensor:
-        return kernels.linear(x, self.weight, self.bias)
+        return kernels.linear(x, self.weight, self.bias, int8=self.int8)
 
 
 class BertLMHead(nn.Module):
@@ -77,6 +78,7 @@ class BertModel(NestedStateModule):
         config = config or TransformerConfig.from_args()
         super().__init__(share_word_embeddings=not config.untie_embeddings_and_output_weights)
         self.regularizers = Regularizers(config.label_smoothing, config.z_loss_coeff)
+        self.output_loss: Callable[..., Any] = vocab_parallel_output_loss_and_hits
         self.vocab_size = config.vocab_size
         self.num_tokentypes, self.add_binary_head = num_tokentypes, add_binary_head
         self.parallel_output = parallel_output
@@ -160,21 +162,17 @@ class BertModel(NestedStateModule):
     def _score(self, hidden: Tensor, labels: Tensor, with_hits: bool) -> list[Tensor]:
         """Run the head on the labelled positions alone, and spread its results over `[b, s]`."""
         chosen = (labels >= 0).flatten().nonzero().squeeze(1)
-        inputs = (
+        results = self.output_loss(
             self.lm_head(hidden.flatten(0, 1).index_select(0, chosen)),
             self.output_weight(),
             labels.flatten()[chosen],
             self.vocab_size,
             self.regularizers if self.training else Regularizers(),
-        )
-        results = (
-            vocab_parallel_output_loss_and_hits(*inputs, bias=self.lm_head.bias)
-            if with_hits
-            else (vocab_parallel_output_loss(*inputs, bias=self.lm_head.bias),)
+            self.lm_head.bias,
         )
         return [
             values.new_zeros(labels.numel()).index_copy(0, chosen, values).view(labels.shape)
-            for values in results
+            for values in results[: 1 + with_hits]
         ]
 
 

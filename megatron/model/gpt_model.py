@@ -1,6 +1,6 @@
 """GPT: the shared body with a causal mask, and an output layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from megatron.model.language_model import get_language_model, parallel_lm_logits
 from megatron.model.module import word_embedding
 from megatron.model.state_dicts import NestedStateModule
 from megatron.model.utils import init_method_normal
-from megatron.mpu.cross_entropy import vocab_parallel_output_loss
+from megatron.mpu.cross_entropy import vocab_parallel_output_loss_and_hits
 from megatron.mpu.initialization import initialize_weights
 
 
@@ -31,6 +31,7 @@ class GPTModel(NestedStateModule):
         config = config or TransformerConfig.from_args()
         super().__init__(share_word_embeddings=not config.untie_embeddings_and_output_weights)
         self.regularizers = Regularizers(config.label_smoothing, config.z_loss_coeff)
+        self.output_loss: Callable[..., Any] = vocab_parallel_output_loss_and_hits
         self.vocab_size = config.vocab_size
         self.parallel_output = parallel_output
         self.pre_process, self.post_process = pre_process, post_process
@@ -91,7 +92,7 @@ class GPTModel(NestedStateModule):
         weight = self.output_weight()
         if labels is not None:
             regularizers = self.regularizers if self.training else Regularizers()
-            return vocab_parallel_output_loss(hidden, weight, labels, self.vocab_size, regularizers)
+            return self.output_loss(hidden, weight, labels, self.vocab_size, regularizers)[0]
         if last_position_only:
             hidden = hidden[:, -1:]
         parallel = forward_method_parallel_output

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from megatron import kernels
 from megatron.fallback import global_args
+from megatron.kernels.distillation import Distilled, Lesson, linear_distillation
 from megatron.mpu import mappings
 from megatron.mpu.exchanges import input_exchange
 from megatron.mpu.groups import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
@@ -41,20 +42,6 @@ def vocab_parallel_cross_entropy(
     )
 
 
-def vocab_parallel_output_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    vocab_size: int | None = None,
-    regularizers: kernels.Regularizers | None = None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """The same loss from hidden states `[..., h]`, fused with the output layer `weight`."""
-    return vocab_parallel_output_loss_and_hits(
-        hidden, weight, target, vocab_size, regularizers, bias
-    )[0]
-
-
 def vocab_parallel_output_loss_and_hits(
     hidden: Tensor,
     weight: Tensor,
@@ -63,10 +50,27 @@ def vocab_parallel_output_loss_and_hits(
     regularizers: kernels.Regularizers | None = None,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """That loss, and whether no token has a larger logit than the target."""
+    """The same loss from hidden states `[..., h]`, fused with the output layer `weight`, and
+    whether no token has a larger logit than the target."""
     shard, regularizers = _shard(len(weight), vocab_size), regularizers or kernels.Regularizers()
     return kernels.linear_cross_entropy(
         hidden, weight, target, shard, regularizers, bias, input_exchange()
+    )
+
+
+def vocab_parallel_distillation(
+    lesson: Lesson,
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    vocab_size: int,
+    regularizers: kernels.Regularizers,
+    bias: Tensor | None = None,
+) -> Distilled:
+    """That loss, mixed with the divergence from a teacher whose logits are split alike."""
+    shard = _shard(len(weight), vocab_size)
+    return linear_distillation(
+        hidden, weight, target, lesson, shard, regularizers, bias, input_exchange()
     )
 
 

@@ -11,6 +11,7 @@ from torch.nn.init import xavier_normal_
 from megatron import device, kernels
 from megatron.errors import UsageError
 from megatron.fallback import global_args
+from megatron.kernels.quantization import Int8
 from megatron.mpu import mappings
 from megatron.mpu.deferred import device_for_named_weights
 from megatron.mpu.exchanges import input_exchange
@@ -102,6 +103,8 @@ class ColumnParallelLinear(nn.Module):
     With `sequence_parallel`, the input is this rank's slice of the first axis, and no more is kept.
     """
 
+    int8: Int8 | None = None
+
     def __init__(
         self,
         input_size: int,
@@ -132,7 +135,8 @@ class ColumnParallelLinear(nn.Module):
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
         added, returned = (None, self.bias) if self.skip_bias_add else (self.bias, None)
-        output = kernels.linear(input_, self.weight, added, input_exchange(self.sequence_parallel))
+        exchange = input_exchange(self.sequence_parallel)
+        output = kernels.linear(input_, self.weight, added, exchange, self.int8)
         if self.gather_output:
             output = mappings.gather_from_tensor_model_parallel_region(output)
         return output, returned
@@ -143,6 +147,8 @@ class RowParallelLinear(nn.Module):
 
     With `sequence_parallel`, the output is this rank's slice of the first axis.
     """
+
+    int8: Int8 | None = None
 
     def __init__(
         self,
@@ -176,13 +182,13 @@ class RowParallelLinear(nn.Module):
         bias: Tensor | None = self.bias
         added, returned = (None, bias) if self.skip_bias_add else (bias, None)
         if self.input_size_per_partition == self.input_size:
-            return kernels.linear(input_, self.weight, added), returned
+            return kernels.linear(input_, self.weight, added, int8=self.int8), returned
         if not self.input_is_parallel:
             input_ = mappings.scatter_to_tensor_model_parallel_region(input_)
         if added is not None and get_tensor_model_parallel_rank() > 0:
             # Zeros with the bias's gradient, which every rank then gets whole, with no collective.
             added = added - added.detach()
-        partial = kernels.linear(input_, self.weight, added)
+        partial = kernels.linear(input_, self.weight, added, int8=self.int8)
         if not self.sequence_parallel:
             return mappings.reduce_from_tensor_model_parallel_region(partial), returned
         if returned is not None:

@@ -149,6 +149,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"warning: {stream.warning}", file=sys.stderr)
 
     record, report = _SCORERS[args.model_kind](model, stream)
+    record |= {"int8": True} if args.qat else {}
     print_rank_last(report)
     if (metrics := get_metrics_file()) is not None:
         metrics.write("test", {"iteration": args.iteration, **record}, {})

@@ -1,0 +1,166 @@
+"""Building this rank's part of the model in `--distill-teacher`, and filling it."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from megatron import storage
+from megatron.arguments.architecture import SETTINGS, STRUCTURE
+from megatron.arguments.from_checkpoint import model_flags
+from megatron.arguments.groups import FLAGS
+from megatron.checkpointing.compatibility import has_another_vocabulary
+from megatron.checkpointing.contents import model_pieces
+from megatron.checkpointing.weights import names_on_all_stages, read_weights
+from megatron.console import print_rank_0
+from megatron.distributed.collectives import from_all_ranks
+from megatron.errors import UsageError
+from megatron.global_vars import get_own_args, get_tokenizer_size
+from megatron.model import BertModel, GPTModel
+from megatron.model.config import TransformerConfig
+from megatron.model.kinds import TITLES, model_kind, rows_of
+from megatron.mpu import groups
+from megatron.mpu.deferred import build_deferred
+from megatron.storage.legacy.names import WORD_EMBEDDINGS
+
+Model = GPTModel | BertModel
+
+_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
+_KINDS = {GPTModel.forward: "gpt", BertModel.forward: "bert"}
+
+
+def load_teacher(students: Sequence[Any]) -> list[Model]:
+    """A frozen chunk for each of the student's. All ranks call this together."""
+    args, student = get_own_args(), students[0]
+    if (kind := _KINDS.get(type(student).forward)) is None:
+        raise UsageError(
+            f"--distill-teacher can teach a GPTModel or a BertModel, and this script trains "
+            f"{type(student).__name__}.\nRemove the flag."
+        )
+    with _open(args) as checkpoint:
+        flags = _flags(checkpoint, kind, args)
+        _check_vocabulary(checkpoint, student, args)
+        _check_sizes(flags, student, args)
+        teachers = []
+        for number, chunk in enumerate(students):
+            groups.select_chunk(number)
+            teachers.append(_frozen(partial(_build, flags, chunk), args.use_torch_fsdp2))
+        weights = model_pieces(teachers)
+        read_weights(checkpoint, weights, names_on_all_stages(weights), from_masters=False)
+    args.distill_teacher_save = checkpoint.folder.resolve().name
+    print_rank_0(
+        f"> the teacher is {checkpoint.folder}: {flags.num_layers} layers of {flags.hidden_size}"
+    )
+    return teachers
+
+
+def _open(args: Namespace) -> storage.Checkpoint:
+    """A damaged save is an error: an older one would be another teacher."""
+    root = storage.newest_phase(args.distill_teacher)
+    folder = from_all_ranks(storage.find_save(Path(root)))[0]  # its run may be saving still
+    checkpoint = folder and storage.open_checkpoint(folder)
+    if not checkpoint:
+        raise UsageError(
+            f"--distill-teacher {args.distill_teacher} holds no checkpoint.\n"
+            f"Name the folder that has {storage.tracker_path('').name}. A Hugging Face model must "
+            "be imported first, with tools/convert_checkpoint.py."
+        )
+    if args.save and Path(args.save).resolve() == checkpoint.folder.resolve().parent:
+        raise UsageError(
+            f"--save {args.save} holds the teacher, which the student's saves would displace.\n"
+            "Save to another folder."
+        )
+    return checkpoint
+
+
+def _flags(checkpoint: storage.Checkpoint, kind: str, args: Namespace) -> Namespace:
+    """The run's precision and layout, with the teacher's architecture."""
+    if (theirs := model_kind(checkpoint.shapes)) != kind:
+        raise UsageError(
+            f"the teacher in {checkpoint.folder} is {TITLES[theirs]}, and the student is "
+            f"{TITLES[kind]}.\nChoose a teacher of the student's kind."
+        )
+    saved = model_flags(checkpoint)
+    if not saved.keys() >= set(_SIZES):
+        raise UsageError(
+            f"the teacher in {checkpoint.folder} does not record its sizes.\n"
+            "Load it with its flags, and save it again."
+        )
+    defaults = {flag.dest: flag.default for flag in FLAGS if flag.dest in (*STRUCTURE, *SETTINGS)}
+    flags = Namespace(**{name: getattr(args, name) for name in vars(args)} | defaults | saved)
+    flags.ffn_hidden_size = flags.ffn_hidden_size or 4 * flags.hidden_size
+    flags.kv_channels = flags.kv_channels or flags.hidden_size // flags.num_attention_heads
+    flags.fp32_residual_connection &= not flags.post_norm
+    flags.seq_length, flags.pipeline_layers = args.seq_length, None
+    return flags
+
+
+def _check_vocabulary(checkpoint: storage.Checkpoint, student: Model, args: Namespace) -> None:
+    ours, rows = get_tokenizer_size(), rows_of(checkpoint.shapes, WORD_EMBEDDINGS)
+    theirs = checkpoint.metadata.get("tokenizer_size") or min(rows, ours or rows)
+    if ours != theirs or has_another_vocabulary(args, Namespace(**checkpoint.metadata["args"])):
+        raise UsageError(
+            f"the teacher in {checkpoint.folder} has another tokenizer than this run: "
+            + (f"{theirs} tokens, not {ours}" if ours != theirs else "its ids mean other tokens")
+            + ".\nPreprocess the data and train with the teacher's tokenizer."
+        )
+    if student.vocab_size not in (ours, rows):
+        raise UsageError(
+            f"the student's softmax has {student.vocab_size} rows, and the teacher's {rows}.\n"
+            "Remove --no-mask-padded-vocab."
+        )
+
+
+def _check_sizes(flags: Namespace, student: Model, args: Namespace) -> None:
+    if flags.max_position_embeddings < args.seq_length:
+        raise UsageError(
+            f"the teacher has {flags.max_position_embeddings} positions, and --seq-length is "
+            f"{args.seq_length}.\nLower --seq-length."
+        )
+    heads = flags.num_query_groups if flags.group_query_attention else flags.num_attention_heads
+    if heads % (ranks := args.tensor_model_parallel_size) or flags.ffn_hidden_size % ranks:
+        raise UsageError(
+            f"--tensor-model-parallel-size {ranks} does not divide the teacher's {heads} key "
+            f"heads and its MLP's {flags.ffn_hidden_size} features.\nChoose a size that does."
+        )
+    if isinstance(student, BertModel) and student.num_tokentypes > max(flags.num_token_types, 1):
+        raise UsageError(
+            f"the student has {student.num_tokentypes} token types, and the teacher "
+            f"{flags.num_token_types}.\nGive the student no more, with --num-token-types."
+        )
+
+
+def _build(flags: Namespace, student: Model) -> Model:
+    options: dict[str, Any] = {
+        "config": TransformerConfig.from_args(flags),
+        "pre_process": student.pre_process,
+        "post_process": student.post_process,
+    }
+    if isinstance(student, BertModel):
+        return BertModel(flags.num_token_types, flags.bert_binary_head, **options)
+    return GPTModel(**options)
+
+
+def _frozen(build: Any, sharded: bool) -> Any:
+    from megatron.training.setup import _on_device  # which imports this module
+
+    teacher = _on_device(build_deferred(build) if sharded else build())
+    teacher.eval().requires_grad_(False)
+    if sharded:
+        from megatron.distributed import fsdp  # slow to import
+
+        fsdp.shard(teacher)
+        teacher.register_forward_hook(_forget_order)
+    return teacher
+
+
+def _forget_order(teacher: nn.Module, *unused: Any) -> None:
+    """FSDP lists each forward call until a backward pass, which the teacher never has."""
+    with suppress(AttributeError):  # the lists are private, and cost only memory
+        order = teacher._get_fsdp_state()._comm_ctx.post_forward_order  # type: ignore[operator]
+        while order:
+            order.pop()._post_forward_indices.clear()
