@@ -54,19 +54,14 @@ def set_global_variables(
     *,
     open_logs: bool = True,
     argv: Sequence[str] | None = None,
-    once_read: Callable[[CommandLine], None] | None = None,
+    complete: Callable[[CommandLine, Mapping[str, Any]], Namespace] = complete_args,
 ) -> None:
-    """Parse the command line, and build what follows from it without other ranks.
-
-    `once_read` sees the flags before they are checked.
-    """
+    """Parse the command line, and build what follows from it without other ranks."""
     global _globals
     assert _globals is None, "Megatron is initialized already"
     argv = sys.argv[1:] if argv is None else argv
     line = read_flags(argv, extra_args_provider, ignore_unknown_args)
-    if once_read is not None:
-        once_read(line)
-    args = complete_args(line, args_defaults)
+    args = complete(line, args_defaults)
     config = resolved_config(line)
     ours = own_args(args)
     tokenizer = build_tokenizer(ours) if ours.vocab_file or _tokenizer_is_named(ours) else None

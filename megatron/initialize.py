@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 from megatron import cpu, device, faults, mpu
-from megatron.arguments import own_args, print_arguments
+from megatron.arguments import complete_args, own_args, print_arguments
 from megatron.arguments.parser import CommandLine, ExtraArgsProvider
 from megatron.checkpointing.vocabulary import keep_saved_rows
 from megatron.console import print_rank_0
+from megatron.diagnostics import _trial
 from megatron.distributed.rendezvous import connect
 from megatron.errors import UsageError
 from megatron.global_vars import (
@@ -52,7 +53,7 @@ def initialize_megatron(
         ignore_unknown_args,
         open_logs=False,
         argv=argv,
-        once_read=_once_read,
+        complete=_complete,
     )
     args = get_own_args()
     keep_saved_rows(args)
@@ -68,8 +69,11 @@ def initialize_megatron(
     return lambda: _finish(args, show_arguments)
 
 
-def _once_read(line: CommandLine) -> None:
+def _complete(line: CommandLine, defaults: Mapping[str, Any]) -> Namespace:
+    if _trial.current is not None:
+        return _trial.current.complete_args(line, defaults)
     start_copying(own_args(line.args).log_file)  # now, so that it gets what the checks say
+    return complete_args(line, defaults)
 
 
 def _finish(args: Namespace, show_arguments: bool) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from megatron.arguments.check_flags import TOKENIZER_INPUTS, check_flags
 from megatron.arguments.check_memory import check_memory_options
 from megatron.arguments.check_model import check_model_flags
+from megatron.arguments.check_profile import check_profile_flags
 from megatron.arguments.check_sizes import check_head_size, check_layout
 from megatron.arguments.check_training import check_training_args
 from megatron.arguments.derive import apply_script_defaults, derive_values, lr_schedule_lengths
@@ -56,6 +57,7 @@ def complete_args(line: CommandLine, defaults: Mapping[str, Any]) -> Namespace:
     apply_script_defaults(args, {name: defaults[name] for name in defaults if name not in taken})
     check_flags(own_args(args), given)
     check_model_flags(own_args(args), given)
+    check_profile_flags(own_args(args), given)
     for dest, readers in TOKENIZER_INPUTS.items():
         if args.tokenizer_type in readers and dest not in taken:
             # Whoever picks this tokenizer has no other way to give it its input.

@@ -11,9 +11,15 @@ from megatron import device
 from megatron.checkpointing import wait_for_saves
 from megatron.distributed.collectives import max_over_ranks
 from megatron.errors import UsageError
-from megatron.global_vars import get_current_global_batch_size, get_metrics_file, get_own_args
+from megatron.global_vars import (
+    get_current_global_batch_size,
+    get_metrics_file,
+    get_own_args,
+    get_timers,
+)
 from megatron.training.log import main_loss, training_log
 from megatron.training.run_config import save_resolved_config
+from megatron.training.watchers import watchers_of
 from megatron.utils import calc_params_l2_norm
 
 
@@ -26,9 +32,14 @@ class Progress:
         self._model, self._optimizer = model, optimizer
         self._totals: dict[str, Any] = {}
         self._report_memory = True
+        self._watchers = watchers_of(model, optimizer)
+        self._iteration = get_own_args().iteration
         save_resolved_config()
 
     def begin_step(self) -> None:
+        self._iteration += 1
+        for watcher in self._watchers:
+            watcher.begin_step(self._iteration)
         self._rate_applied = self._optimizer.param_groups[0]["lr"]
         self._step_start = time.monotonic()
 
@@ -80,6 +91,9 @@ class Progress:
             params_norm,
             num_zeros,
         )
+        for watcher in self._watchers:
+            with get_timers().set_aside():
+                watcher.end_step(iteration, main_loss(values))
         if skips >= args.max_consecutive_skips:
             wait_for_saves()
             raise UsageError(

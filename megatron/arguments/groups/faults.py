@@ -50,6 +50,14 @@ FAULTS = Group(
             )
         ),
         new(
+            integer(
+                "--check-replicas-interval",
+                None,
+                "After every N steps, stop with an error unless all copies of each weight are "
+                "equal: on replicas, on tensor ranks, and on stages that share it.",
+            )
+        ),
+        new(
             value(
                 "--skip-train-iteration-range",
                 None,

@@ -1,6 +1,15 @@
 """Flags for what a run reports."""
 
-from megatron.arguments.flag import Group, integer, new, off_switch, path, switch, value
+from megatron.arguments.flag import (
+    NON_NEGATIVE,
+    Group,
+    integer,
+    new,
+    off_switch,
+    path,
+    switch,
+    value,
+)
 
 LOGS = Group(
     "Config and logs",
@@ -47,6 +56,17 @@ LOGS = Group(
             "--no-log-loss-scale-to-tensorboard",
             "log_loss_scale_to_tensorboard",
             "Do not plot the loss scale.",
+        ),
+        new(switch("--profile", "Record some steps of every rank in one trace, for Perfetto.")),
+        new(integer("--profile-step-start", 10, "Begin to record after step N.", NON_NEGATIVE)),
+        new(integer("--profile-step-end", 12, "Stop recording after step N.")),
+        new(
+            path(
+                "--profile-file",
+                "PATH",
+                "Where the trace goes; a name that ends in .gz compresses it. If unset, trace.json "
+                "in --save, or else in --tensorboard-dir, or else in the current folder.",
+            )
         ),
     ),
 )

@@ -1,0 +1,78 @@
+"""Whether all copies of each weight are equal, bit for bit."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatron import mpu
+from megatron.checkpointing import wait_for_saves
+from megatron.checkpointing.contents import Piece, model_pieces
+from megatron.console import print_rank_0
+from megatron.diagnostics._watcher import Watcher
+from megatron.distributed.collectives import from_all_ranks
+from megatron.errors import UsageError
+
+_KINDS = (
+    (
+        mpu.get_tensor_model_parallel_group,
+        "two tensor ranks",
+        "If the model splits it, mark it with mpu.set_tensor_model_parallel_attributes. If not, "
+        "look for a missing all-reduce, with tools/verify_layout.py.",
+    ),
+    (
+        mpu.get_data_parallel_group,
+        "two data-parallel replicas",
+        "Look for code that changes it outside the optimizer. If there is none, suspect the "
+        "hardware, and resume from a checkpoint.",
+    ),
+    (
+        mpu.get_pipeline_model_parallel_group,
+        "two stages that share it",
+        "Look for code that changes it, or its gradient, on one of them only.",
+    ),
+)
+
+
+class ReplicaCheck(Watcher):
+    def __init__(self, model: Sequence[nn.Module], interval: int) -> None:
+        self._model, self._interval = model, interval
+
+    def end_step(self, iteration: int, loss: float) -> None:
+        if iteration % self._interval == 0:
+            check_replicas(self._model, f"after iteration {iteration}")
+            print_rank_0(f"> iteration {iteration}: all copies of every weight are equal")
+
+
+def check_replicas(model: Sequence[nn.Module], when: str) -> None:
+    """Raise on every rank if any two copies differ. All ranks call this together."""
+    checksums = {
+        (placement.name, box.offset, box.shape): _checksum(view)
+        for placement, tensor in weights_of(model)
+        for box, view in placement.views(tensor.detach())
+    }
+    problems = []
+    for group, holders, remedy in _KINDS:
+        first_seen: dict[object, tuple[int, int]] = {}
+        problem = None
+        for rank, theirs in from_all_ranks((dist.get_rank(), checksums), group()):
+            for key, checksum in theirs.items():
+                other, expected = first_seen.setdefault(key, (rank, checksum))
+                if checksum != expected and problem is None:
+                    problem = f"{key[0]} differs {when} between ranks {other} and {rank}"
+        problems += [f"{problem}, {holders}.\n{remedy}"] if problem else []
+    if everywhere := [found[0] for found in from_all_ranks(problems) if found]:
+        wait_for_saves()
+        raise UsageError(everywhere[0])
+
+
+def weights_of(model: Sequence[nn.Module]) -> list[Piece]:
+    """Without buffers: running statistics rightly follow each replica's own data."""
+    buffers = {id(buffer) for chunk in model for buffer in chunk.buffers()}
+    return [piece for piece in model_pieces(model) if id(piece[1]) not in buffers]
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -1,0 +1,106 @@
+"""When each rank computes what in one step: from the simulator, or from a trace."""
+
+import gzip
+import json
+import math
+import re
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.errors import UsageError
+from megatron.pipeline.actions import Backward, Forward, WeightGradient
+from megatron.pipeline.builders import SCHEDULES, interleaved
+from megatron.pipeline.communication import build_programs
+from megatron.pipeline.simulator import Span, simulate
+
+MAX_TRACE_BYTES = 2**30
+
+_KINDS = {kind.__name__: kind for kind in (Forward, Backward, WeightGradient)}
+_PASS = re.compile(rf"({'|'.join(_KINDS)}) (\d+) chunk (\d+)")
+
+
+@dataclass(frozen=True)
+class Timeline:
+    title: str
+    rows: dict[str, list[Span]]
+    """By the name of the rank. The first pass starts at 0."""
+
+    @property
+    def length(self) -> float:
+        return max(span.end for spans in self.rows.values() for span in spans)
+
+    @property
+    def idle_share(self) -> float:
+        """Of all the ranks' time, from the start of the first pass to the end of the last."""
+        busy = sum(span.end - span.start for spans in self.rows.values() for span in spans)
+        return max(0.0, 1 - busy / (len(self.rows) * self.length))
+
+
+def simulated(schedule: str, stages: int, microbatches: int, chunks: int) -> Timeline:
+    """In units of one stage's forward pass. A backward pass takes two, and a transfer none."""
+    builder, chunks = (SCHEDULES[schedule], 1) if schedule in SCHEDULES else (interleaved, chunks)
+    programs = build_programs(builder, stages, microbatches, chunks)
+    spans = simulate(programs, chunks, forward=1 / chunks, backward=2 / chunks).spans
+    title = schedule if schedule in SCHEDULES else f"{schedule}, {chunks} chunks a rank"
+    return Timeline(title, {f"stage {stage}": row for stage, row in enumerate(spans)})
+
+
+def measured(path: str, step: int | None) -> Timeline:
+    """One step of a trace that `--profile` wrote, by default its last. Times are milliseconds."""
+    try:
+        steps = _steps(_read(path)["traceEvents"])
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        steps = {}
+    if not steps:
+        raise UsageError(f"{path} is not a whole trace of a run.\nName one that --profile wrote.")
+    step = max(steps) if step is None else step
+    if step not in steps:
+        raise UsageError(
+            f"{path} has no step {step}.\nIt has the steps from {min(steps)} to {max(steps)}."
+        )
+    zero = min(span.start for spans in steps[step].values() for span in spans)
+    rows = {
+        rank: [Span(s.action, (s.start - zero) / 1000, (s.end - zero) / 1000) for s in spans]
+        for rank, spans in steps[step].items()
+    }
+    return Timeline(f"step {step}, measured", rows)
+
+
+def _read(path: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            content = stream.read(MAX_TRACE_BYTES + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        return {}
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.\nCheck the path.") from None
+    if len(content) > MAX_TRACE_BYTES:
+        raise UsageError(f"{path} holds more than 1 GiB.\nProfile fewer steps.")
+    return json.loads(content, object_hook=_without_operators)
+
+
+def _without_operators(value: dict[str, Any]) -> dict[str, Any] | None:
+    """They are nearly all of a trace, and would take many times its size in memory."""
+    return value if value.get("cat", "user_annotation") == "user_annotation" else None
+
+
+def _steps(events: list[Any]) -> dict[int, dict[str, list[Span]]]:
+    names, bounds, passes = {}, [], defaultdict(list)
+    for event in filter(None, events):
+        name = event.get("name", "")
+        if name == "process_name":
+            names[event["pid"]] = str(event["args"]["name"])
+        elif found := re.fullmatch(r"step (\d+)", name):
+            bounds.append((event["pid"], int(found[1]), event["ts"], event["ts"] + event["dur"]))
+        elif (found := _PASS.fullmatch(name)) and 0 < event["dur"] < math.inf:
+            action = _KINDS[found[1]](int(found[2]), int(found[3]))
+            passes[event["pid"]].append(Span(action, event["ts"], event["ts"] + event["dur"]))
+
+    steps: dict[int, dict[str, list[Span]]] = defaultdict(dict)
+    for pid, step, start, end in sorted(bounds):  # validation between two steps is in neither
+        if spans := [span for span in passes[pid] if start <= span.start < end]:
+            steps[step][names[pid]] = spans
+    return steps

@@ -1,0 +1,135 @@
+"""A trial: a few steps of a user's script, with its flags changed so that two runs can be compared.
+
+The flags are changed once they are parsed, since they may come from a file or the script itself.
+"""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron import device, storage
+from megatron.arguments import complete_args, own_args
+from megatron.arguments.groups import MEMORY, PARALLELISM
+from megatron.arguments.parser import CommandLine
+from megatron.diagnostics._dropout import turn_off_pytorchs_dropout
+
+_NEVER = 2**62
+_OUTPUTS = ("save", "log_file", "metrics_file", "tensorboard_dir", "profile_file")
+_OFF = {
+    "adlr_autoresume": False,
+    "async_save": False,
+    "check_replicas_interval": None,
+    "profile": False,
+    "skip_train": False,
+    "skip_train_iteration_range": None,
+}
+_PUT_OFF = ("save_interval", "eval_interval", "exit_interval", "exit_duration_in_mins")
+_IN_FP32 = ("fp16", "bf16", "loss_scale", "fp32_residual_connection", "fp16_lm_cross_entropy")
+_NOT_LAYOUT = ("distributed_backend", "lazy_mpu_init", "local_rank")
+_LAYOUT = [f for group in (PARALLELISM, MEMORY) for f in group.flags if f.dest not in _NOT_LAYOUT]
+
+
+@dataclass
+class Trial:
+    folder: Path
+    """For all that either run writes."""
+    steps: int
+    data_parallel_size: int | None
+    keeps_precision: bool
+    is_reference: bool = True
+    """Whether this is the run in one process, which comes first."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What was changed, for the user."""
+
+    def complete_args(self, line: CommandLine, defaults: Mapping[str, Any]) -> Namespace:
+        """Stands in for the function of this name."""
+        flags = own_args(line.args)
+        tensor, stages = flags.tensor_model_parallel_size, flags.pipeline_model_parallel_size
+        shards = flags.use_distributed_optimizer or flags.use_torch_fsdp2
+        data = self.data_parallel_size or flags.data_parallel_shard_size
+        data = data or (2 if shards or tensor * stages == 1 else 1)
+        self.sizes = {"tensor": tensor, "pipeline": stages, "data": data}
+
+        args = self._in_one_process(line, defaults) if self.is_reference else None
+        args = args or complete_args(line, defaults)
+        if device.accelerator_count() < tensor * stages * data:
+            args.distributed_backend = "gloo"  # with which ranks can share a GPU
+        self._leave_no_traces(args)
+        self._remove_known_differences(args)
+        return args
+
+    def write(self, name: str, content: object) -> None:
+        (self.folder / f"{name}.json").write_text(json.dumps(content))
+
+    def read(self, name: str) -> Any:
+        path = self.folder / f"{name}.json"
+        return json.loads(path.read_text()) if path.exists() else None
+
+    def _in_one_process(self, line: CommandLine, defaults: Mapping[str, Any]) -> Namespace:
+        tensor, stages, data = self.sizes.values()
+        if not dist.is_initialized():  # refuse a layout now, not after the first run
+            os.environ["WORLD_SIZE"] = str(max(1, tensor * stages * data))
+            try:
+                complete_args(replace(line, args=copy(line.args)), defaults)
+            finally:
+                os.environ["WORLD_SIZE"] = "1"
+        has_batch = line.args.global_batch_size or defaults.get("global_batch_size")
+        _set(line.args, {flag.dest: flag.default for flag in _LAYOUT})
+        ours = {flag.dest for flag in _LAYOUT} - line.args.displaced_defaults.keys()
+        args = complete_args(
+            replace(line, given=line.given - {flag.name for flag in _LAYOUT}),
+            {name: value for name, value in defaults.items() if name not in ours},
+        )
+        args.global_batch_size *= 1 if has_batch else data
+        args.make_vocab_size_divisible_by *= tensor  # for the same number of padding rows
+        return args
+
+    def _leave_no_traces(self, args: Namespace) -> None:
+        """Outputs are moved rather than unset, since the script may use their paths too."""
+        for name in _OUTPUTS:
+            if (path := getattr(args, name, None)) and isinstance(path, str | Path):
+                folder = self.folder / ("reference" if self.is_reference else "layout") / name
+                folder.mkdir(parents=True, exist_ok=True)
+                setattr(args, name, type(path)(folder / name))
+        _set(args, _OFF | {name: _NEVER for name in _PUT_OFF if getattr(args, name)})
+
+    def _remove_known_differences(self, args: Namespace) -> None:
+        tensor, stages, data = self.sizes.values()
+        if args.load and storage.find_save(Path(args.load), own_args(args).ckpt_step):
+            # A finished run has no steps left, and one that goes on may save between our two.
+            args.finetune = True
+            self.notes.append(f"the weights are those in {args.load}, and the steps start at 1.")
+        if (args.fp16 or args.bf16) and not self.keeps_precision:
+            self.notes.append("both runs are in fp32, since rounding would hide small faults.")
+            _set(args, dict.fromkeys(_IN_FP32, False) | {"loss_scale": None})
+            args.params_dtype = torch.float32
+        if args.fp16 and args.loss_scale is None:
+            args.loss_scale = 1024.0  # a dynamic scale skips the first steps
+        if args.dataloader_type == "cyclic" and own_args(args).data_sharding and data > 1:
+            self.notes.append("both runs have --no-data-sharding, to read the same samples.")
+            _set(args, {"data_sharding": False})
+        if tensor > 1 and (args.hidden_dropout or args.attention_dropout):
+            self.notes.append("dropout is off, since its masks depend on the tensor size.")
+            args.hidden_dropout = args.attention_dropout = 0.0
+        if tensor * stages > 1:
+            turn_off_pytorchs_dropout(self.notes)
+
+
+def _set(args: Namespace, values: Mapping[str, Any]) -> None:
+    """Only our own flags. One whose name the script has taken is the script's."""
+    for name, value in values.items():
+        if name not in args.displaced_defaults and hasattr(args, name):
+            setattr(args, name, value)
+
+
+current: Trial | None = None
+"""Set in the processes that `verify_layout` starts."""

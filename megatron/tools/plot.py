@@ -1,0 +1,124 @@
+"""Draw the loss and throughput of runs, or the timeline of a pipeline's step."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from megatron.console import outliving_the_reader
+from megatron.diagnostics._curves import read_history
+from megatron.diagnostics._timeline import Timeline, measured, simulated
+from megatron.errors import UsageError, short_errors
+from megatron.pipeline.builders import SCHEDULES
+
+_MAX_PASSES = 20_000
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(description=__doc__)
+    pictures = parser.add_subparsers(required=True, metavar="PICTURE")
+
+    def picture(name: str, draw: Any, summary: str) -> Any:
+        command = pictures.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(draw=draw)
+        add = command.add_argument
+        add("--output", "-o", type=Path, default=f"{name}.png", help="A .png or .svg file.")
+        add("--title", help="A line above the picture.")
+        return add
+
+    add = picture("metrics", _metrics, "The loss and the throughput of one or more runs.")
+    add("files", nargs="+", metavar="FILE", help="What --metrics-file wrote.")
+    add("--labels", nargs="+", metavar="NAME", help="One for each file. If unset, their paths.")
+    add("--by-samples", action="store_true", help="Plot against samples instead of iterations.")
+
+    add = picture("schedule", _schedule, "A step of one or more schedules, simulated.")
+    add(
+        "--pipeline-schedule",
+        nargs="+",
+        choices=[*SCHEDULES, "interleaved"],
+        help="If unset, 1f1b, or with --chunks interleaved.",
+    )
+    add("--pipeline-model-parallel-size", type=int, default=4, metavar="N", help="Default: 4.")
+    add("--microbatches", type=int, default=8, metavar="N", help="In a step. Default: 8.")
+    add("--chunks", type=int, metavar="N", help="On each rank, when interleaved. Default: 2.")
+
+    add = picture("trace", _trace, "A step of a real run, measured.")
+    add("file", metavar="FILE", help="What --profile wrote.")
+    add("--step", type=int, metavar="N", help="If unset, the last in the trace.")
+    return parser
+
+
+@outliving_the_reader()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    with short_errors():
+        if args.output.suffix.lower() not in (".png", ".svg"):
+            raise UsageError(f"--output {args.output} names no format.\nEnd it in .png or .svg.")
+        try:
+            import_module("matplotlib")
+        except ImportError:
+            raise UsageError(
+                "drawing needs the package matplotlib, which is in the extra `plot`.\n"
+                "Run: pip install matplotlib"
+            ) from None
+        args.draw(args)
+    print(f"> wrote {args.output}")
+
+
+def _metrics(args: Namespace) -> None:
+    from megatron.diagnostics._drawing import draw_histories
+
+    labels = args.labels or args.files
+    if len(labels) != len(args.files):
+        raise UsageError(
+            f"there are {len(labels)} --labels for {len(args.files)} file(s).\nGive one for each."
+        )
+    histories = [read_history(path) for path in args.files]
+    for path, history in zip(args.files, histories, strict=True):
+        if history.unreadable:
+            print(f"note: {path}: left out {history.unreadable} line(s) that are no whole record.")
+        if history.replaced:
+            print(
+                f"note: {path}: left out {history.replaced} step(s) that a later run went back on."
+            )
+    runs = list(zip(labels, histories, strict=True))
+    draw_histories(runs, args.by_samples, args.title, args.output)
+
+
+def _schedule(args: Namespace) -> None:
+    names = args.pipeline_schedule or ["1f1b" if args.chunks in (None, 1) else "interleaved"]
+    interleaves = "interleaved" in names
+    stages = args.pipeline_model_parallel_size
+    chunks = 1 + interleaves if args.chunks is None else args.chunks
+    if min(stages, args.microbatches, chunks) < 1:
+        raise UsageError("a step needs stages, microbatches and chunks.\nGive numbers above 0.")
+    if interleaves and min(stages, chunks) < 2:
+        raise UsageError("there is nothing to interleave.\nGive at least 2 stages and 2 --chunks.")
+    if chunks > 1 and not interleaves:
+        raise UsageError(
+            "--chunks is for --pipeline-schedule interleaved.\nAdd that, or remove it."
+        )
+    if (passes := stages * args.microbatches * chunks) > _MAX_PASSES:
+        raise UsageError(
+            f"this step has {passes:,} forward passes, and a picture holds {_MAX_PASSES:,}.\n"
+            "Give fewer --microbatches."
+        )
+    timelines = [simulated(name, stages, args.microbatches, chunks) for name in names]
+    _timelines(timelines, "time, in forward passes of one stage", args)
+
+
+def _trace(args: Namespace) -> None:
+    _timelines([measured(args.file, args.step)], "milliseconds", args)
+
+
+def _timelines(timelines: list[Timeline], unit: str, args: Namespace) -> None:
+    from megatron.diagnostics._drawing import draw_timelines
+
+    for timeline in timelines:
+        print(f"{timeline.title}: {timeline.idle_share:.1%} idle")
+    draw_timelines(timelines, unit, args.title, args.output)
+
+
+if __name__ == "__main__":
+    main()
