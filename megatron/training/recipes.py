@@ -81,6 +81,8 @@ def _in_float_and_int8(step: ForwardStepFunc, data_iterator: Any, model: nn.Modu
     quantize(model)
     if not model.training:
         return step(data_iterator, model)
+    if get_own_args().use_torch_fsdp2:
+        _check_resharded(model)
     first, second = (None, None) if data_iterator is None else tee(data_iterator)
     accelerators = [device.current()] if device.is_accelerator() else []
     quantize(model, on=False)
@@ -103,6 +105,15 @@ def _in_float_and_int8(step: ForwardStepFunc, data_iterator: Any, model: nn.Modu
     loss = mixed(plain[0], int8[0])
     logged = (logged or {"loss": loss}) | {"float loss": plain[0], "int8 loss": int8[0]}
     return (returned[0], again[0]), _returning((loss, *int8[1:-1], logged))
+
+
+def _check_resharded(model: nn.Module) -> None:
+    """After two reentrant recomputations FSDP2 keeps a block gathered, where no update goes."""
+    if any(p.dim() and not hasattr(p, "held_rows") for p in model.parameters()):
+        raise UsageError(
+            "--use-torch-fsdp2 has lost track of weights in the two passes of --mixed-qat.\n"
+            "Call torch.utils.checkpoint with use_reentrant=False."
+        )
 
 
 def _logging_parts(step: ForwardStepFunc, data_iterator: Any, model: nn.Module) -> Any:

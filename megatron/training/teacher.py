@@ -1,8 +1,8 @@
 """Building this rank's part of the model in `--distill-teacher`, and filling it."""
 
 from argparse import Namespace
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ def load_teacher(students: Sequence[Any]) -> list[Model]:
             f"--distill-teacher can teach a GPTModel or a BertModel, and this script trains "
             f"{type(student).__name__}.\nRemove the flag."
         )
-    with _open(args) as checkpoint:
+    with _refusing_damage(), _open(args) as checkpoint:
         flags = _flags(checkpoint, kind, args)
         _check_vocabulary(checkpoint, student, args)
         _check_sizes(flags, student, args)
@@ -58,8 +58,19 @@ def load_teacher(students: Sequence[Any]) -> list[Model]:
     return teachers
 
 
+@contextmanager
+def _refusing_damage() -> Iterator[None]:
+    """There is no falling back on an older save, which would be another teacher."""
+    try:
+        yield
+    except storage.DamagedCheckpointError as error:
+        raise storage.DamagedCheckpointError(
+            f"{str(error).splitlines()[0]}\n"
+            "Restore it from a copy, or give --distill-teacher the folder of another save."
+        ) from None
+
+
 def _open(args: Namespace) -> storage.Checkpoint:
-    """A damaged save is an error: an older one would be another teacher."""
     root = storage.newest_phase(args.distill_teacher)
     folder = from_all_ranks(storage.find_save(Path(root)))[0]  # its run may be saving still
     checkpoint = folder and storage.open_checkpoint(folder)
@@ -116,7 +127,7 @@ def _check_vocabulary(checkpoint: storage.Checkpoint, student: Model, args: Name
 
 
 def _check_sizes(flags: Namespace, student: Model, args: Namespace) -> None:
-    if flags.max_position_embeddings < args.seq_length:
+    if flags.max_position_embeddings < (args.seq_length or 0):
         raise UsageError(
             f"the teacher has {flags.max_position_embeddings} positions, and --seq-length is "
             f"{args.seq_length}.\nLower --seq-length."

@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from megatron import kernels
 from megatron.errors import UsageError
 from megatron.kernels.quantization import Int8
 from megatron.model.quantization import quantize
 from tests.kernels.support import randn
-from tests.recipes.support import TEXT, gradients_of, leaves, masked_mean, one_step
+from tests.recipes.support import TEXT, VOCAB, gradients_of, leaves, masked_mean, one_step
 from tests.support import plain_gpt
 from tests.support.jobs import DROPOUT, ONE_PROCESS, Layout, assert_tensors_close, train
 from tests.tools import test_evaluate
@@ -127,6 +128,21 @@ def test_a_float_checkpoint_is_fine_tuned_and_measured_both_ways(tmp_path):
         record = test_evaluate.run(f"--load {tmp_path}/int8 --input {tmp_path}/text.txt {flag}")
         expected = plain_losses(tuned.weights, ids, int8=bool(flag)).mean().item()
         assert record["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+class Recomputed(nn.Module):
+    def __init__(self, pre_process, post_process):
+        super().__init__()
+        self.table, self.blocks = nn.Embedding(VOCAB, 4), nn.ModuleList([nn.Linear(4, 4)])
+
+    def forward(self, tokens, *masks, labels):
+        return checkpoint(self.blocks[0], self.table(tokens), use_reentrant=True).square().mean(-1)
+
+
+@slow
+def test_what_fsdp_cannot_run_twice_is_refused():
+    with pytest.raises(UsageError, match="use_reentrant=False"):
+        one_step("--mixed-qat --use-torch-fsdp2", Layout(data=2), model=Recomputed)
 
 
 def only_a_table(pre_process, post_process):
