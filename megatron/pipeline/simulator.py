@@ -1,7 +1,7 @@
 """Runs a schedule on paper: finds deadlocks, and gives the bubble and the peak activations."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -60,6 +60,7 @@ def simulate(
     backward: float = 2,
     in_step: bool = False,
     weight_share: float = 0.5,
+    duration: Callable[[int, Compute], float] | None = None,
 ) -> Simulation:
     """Run each rank's list, where a chunk's passes take the given times and transfers none.
 
@@ -67,7 +68,8 @@ def simulate(
     started theirs, and is matched by order as NCCL does it. That is stricter than any backend, so
     lists that finish here cannot deadlock. With `in_step`, time is cut into rounds of one forward
     and one backward pass, and each pass waits for its part of a round. In a schedule that splits
-    the backward pass, `weight_share` of its time goes to the weight gradients.
+    the backward pass, `weight_share` of its time goes to the weight gradients. Where stages differ,
+    `duration(rank, action)` gives each action's time instead.
     """
     is_split = any(isinstance(action, WeightGradient) for action in programs[0])
     weight = backward * weight_share if is_split else 0
@@ -76,7 +78,7 @@ def simulate(
         Backward: backward - weight,
         WeightGradient: weight,
     }
-    run = _Run(programs, chunks, costs, in_step)
+    run = _Run(programs, chunks, costs, in_step, duration)
     places = [0] * len(programs)
     progress = None
     while progress != (progress := (sum(places), run.postings)):
@@ -100,8 +102,10 @@ class _Run:
         chunks: int,
         costs: dict[type, float],
         in_step: bool,
+        duration: Callable[[int, Compute], float] | None,
     ) -> None:
         ranks = len(programs)
+        self.duration = duration or (lambda _, action: costs[type(action)])
         self.communicates = any(isinstance(a, Exchange) for actions in programs for a in actions)
         self.received: set[tuple[int, Compute]] = set()
         self.ranks, self.chunks, self.costs, self.in_step = ranks, chunks, costs, in_step
@@ -127,7 +131,7 @@ class _Run:
         if self.in_step and not isinstance(action, WeightGradient):
             phase = 0 if isinstance(action, Forward) else self.costs[Forward]
             start += (phase - start) % sum(self.costs.values())
-        self.clocks[rank] = self.ends[rank, action] = start + self.costs[type(action)]
+        self.clocks[rank] = self.ends[rank, action] = start + self.duration(rank, action)
         self.spans[rank].append(Span(action, start, self.clocks[rank]))
         return True
 

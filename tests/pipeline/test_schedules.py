@@ -125,3 +125,11 @@ def test_zero_bubble_has_a_third_of_the_bubble_in_the_same_memory(p, m, weight_s
     most = max(simulate(programs_for(p, m, 1), 1).peak_activations)
     assert max(simulation.peak_activations) == most
     assert len(simulate(programs, 1, weight_share=weight_share).spans[0]) == 3 * m
+
+
+def test_the_slowest_stage_sets_the_pace():
+    def duration(rank, action):
+        return (1, 5)[rank] * (1 if isinstance(action, Forward) else 2)
+
+    run = simulate([one_f_one_b(rank, 2, 4) for rank in range(2)], 1, duration=duration)
+    assert run.spans[0][-1].end == 1 + 4 * 15 + 2

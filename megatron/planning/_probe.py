@@ -1,0 +1,206 @@
+"""Times our kernels and collectives at a few fixed sizes. `_local` starts one of these a rank."""
+
+import os
+import pickle
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from functools import partial
+from itertools import chain
+from mmap import mmap
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron import cpu, device, kernels
+from megatron.distributed.buckets import gather_in_place
+from megatron.model.activations import ACTIVATIONS
+from megatron.model.layers import NORMS
+from megatron.model.rotary import Rotation
+from megatron.planning._job import Job
+
+ROUNDS = 5
+Size = tuple[int, ...]
+Timings = dict[str, dict[Size, Sequence[float]]]
+"""By operation and size, the seconds of each of its passes."""
+
+_Trial = tuple[str, Size, Callable[[], Sequence[float]]]
+
+
+def attention_length(job: Job) -> int:
+    return min(job.seq_length, 4096 if device.is_accelerator() else 1024)
+
+
+def _seconds(*works: Callable[[], Any], count: int = 1) -> list[float]:
+    times = []
+    for work in works:
+        start = device.Moment()
+        for _ in range(count):
+            work()
+        times.append(device.Moment().seconds_since(start) / count)
+    return times
+
+
+def _passes(function: Callable[..., Tensor], inputs: Sequence[Sequence[Tensor]]) -> list[float]:
+    """All forward and then all backward, as in a model, so that little stays in the caches."""
+    outputs: list[Tensor] = []
+    (forward,) = _seconds(lambda: outputs.extend(function(*given) for given in inputs))
+    gradients = [torch.ones_like(outputs[0])] * len(outputs)
+    with kernels.deferred_weight_gradients() as work:
+        (backward,) = _seconds(partial(torch.autograd.backward, outputs, gradients))
+    (weights,) = _seconds(lambda: [add() for _, add in work])
+    for tensor in chain.from_iterable(inputs):
+        tensor.grad = getattr(tensor, "main_grad", None) if tensor.dtype == torch.float32 else None
+    return [seconds / len(inputs) for seconds in (forward, backward, weights)]
+
+
+class _Probe:
+    def __init__(self, job: Job) -> None:
+        self._job, self._config = job, job.config
+        self._noise = torch.randn(2**16, device=device.current())
+
+    def _tensor(self, *shape: int) -> Tensor:
+        count = torch.Size(shape).numel()
+        values = self._noise.repeat(-(-count // len(self._noise)))[:count]
+        return values.view(shape).to(self._config.params_dtype, copy=True).requires_grad_()
+
+    def _trial(
+        self, name: str, size: Size, function: Callable[..., Tensor], count: int, *shapes: Size
+    ) -> _Trial:
+        inputs = [[self._tensor(*shape) for shape in shapes] for _ in range(count)]
+        for weight in (given[1] for given in inputs) if name == "linear" else ():
+            weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)  # type: ignore[attr-defined]
+            weight.grad = weight.main_grad if weight.dtype == torch.float32 else None  # type: ignore[attr-defined]
+        return name, size, partial(_passes, function, inputs)
+
+    def products(self, *sizes: tuple[int, int, int, int]) -> Iterator[_Trial]:
+        for rows, inputs, outputs, count in sizes:
+            shapes = (rows, inputs), (outputs, inputs)
+            yield self._trial("linear", (rows, inputs, outputs), kernels.linear, count, *shapes)
+
+    def pointwise(self, rows: int, width: int, count: int) -> Iterator[_Trial]:
+        config, where = self._config, device.current()
+        size, shape = (rows * width,), (rows, width)
+        norm = NORMS[config.normalization](width, 1e-5, params_dtype=config.params_dtype)
+        yield self._trial("norm", size, norm, count, shape)
+        function, blocks = ACTIVATIONS[config.activation]
+        yield self._trial("activation", size, function, count, (rows, blocks * width))
+        residual = partial(kernels.dropout_add, rate=config.hidden_dropout, seed=0)
+        yield self._trial("residual", size, residual, count, shape, shape)
+        targets = torch.zeros(rows // 8, dtype=torch.long, device=where)
+        loss = partial(
+            kernels.cross_entropy, target=targets, shard=kernels.VocabShard(0, 8 * width)
+        )
+        yield self._trial("loss", size, loss, count, (rows // 8, 8 * width))
+        if config.position_embedding_type == "rope":
+            rotation = Rotation.of(torch.arange(rows, device=where)[None], config)
+            grid = rows, 1, max(1, width // config.kv_channels), config.kv_channels
+            yield self._trial("rotation", (torch.Size(grid).numel(),), rotation, count, grid)
+
+    def attention(self, heads: int, length: int, count: int) -> Iterator[_Trial]:
+        mask, rate = kernels.AttentionMask(not self._job.bert), self._config.attention_dropout
+
+        def attend(keeps: bool, projected: Tensor) -> Tensor:
+            q, k, v = (part.flatten(2, 3).permute(1, 2, 0, 3) for part in projected.split(1, 3))
+            return kernels.attention(q, k, v, mask, rate, 0, keeps)
+
+        shape = length, 1, heads, 3, self._config.kv_channels
+        for name, keeps in (("attention", True), ("attention again", False)):
+            yield self._trial(name, (heads, length), partial(attend, keeps), count, shape)
+
+    def state(self, elements: int) -> Iterator[_Trial]:
+        weight = torch.ones(elements, device=device.current())
+        weight.grad = torch.ones_like(weight)
+        update = torch.optim.AdamW([weight], fused=True).step
+        yield "update", (elements,), partial(_seconds, update)
+        yield "stream", (12 * elements,), partial(_seconds, partial(weight.add_, weight.grad))
+        if weight.is_cpu:
+            yield "pages", (elements,), partial(_seconds, partial(_touch_fresh_pages, elements))
+
+    def collectives(self, size: int, count: int) -> Iterator[_Trial]:
+        """Each follows some computation, as in a model, and so pays for ranks out of step."""
+        data = torch.zeros(size // 4, device=device.current())
+        square = self._noise.view(256, 256)
+
+        def after_work(collective: Callable[[], Any]) -> list[float]:
+            dist.barrier()
+            times = [
+                _seconds(lambda: square @ square @ square, collective)[1] for _ in range(count)
+            ]
+            return [sum(times) / count]
+
+        def gather() -> None:
+            for work in gather_in_place(data, dist.group.WORLD):  # type: ignore[arg-type]
+                work.wait()
+
+        if dist.get_world_size() > 1:
+            yield "all_reduce", (size,), partial(after_work, partial(dist.all_reduce, data))
+            yield "all_gather", (size,), partial(after_work, gather)
+
+
+def _touch_fresh_pages(size: int) -> None:
+    with mmap(-1, size, access=3) as pages:  # 3 is ACCESS_COPY: private, as the heap is
+        torch.frombuffer(pages, dtype=torch.uint8)[::4096].fill_(1)
+
+
+def _time(trials: Sequence[_Trial]) -> Timings:
+    """In rounds, so that a slow moment of the machine spoils no operation's median."""
+    samples = defaultdict(list)
+    for _ in range(1 + ROUNDS):
+        dist.barrier()
+        for name, size, run in trials:
+            samples[name, size].append(run())
+    timings: Timings = defaultdict(dict)
+    for (name, size), (_, *rounds) in samples.items():
+        timings[name][size] = [median(times) for times in zip(*rounds, strict=True)]
+    return dict(timings)
+
+
+def _resident_bytes() -> int:
+    """Linux's own peak includes that of the process that started this one."""
+    statistics = Path("/proc/self/statm")
+    if not statistics.exists():
+        return device.peak_memory_bytes()
+    return int(statistics.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def main(folder: Path, rank: int, ranks: int) -> None:
+    job = pickle.loads((folder / "job").read_bytes())
+    on_gpu = device.is_accelerator()
+    device.select(rank)
+    if not on_gpu:
+        cpu.keep_freed_pages()
+        cpu.share_cores(ranks)
+        cpu.pin_to_own_cores(rank, ranks)
+    backend, store = "nccl" if on_gpu else "gloo", dist.FileStore(str(folder / "store"), ranks)
+    dist.init_process_group(backend, None, timedelta(minutes=2), ranks, rank, store)
+    cpu.stop_gloo_from_preempting()
+
+    probe = _Probe(job)
+    trials = [*probe.products((8, 16, 16, 16)), *probe.pointwise(8, 16, 16)]
+    trials += [*probe.attention(1, 8, 8), *probe.state(2**10), *probe.collectives(2**10, 16)]
+    for _, _, run in trials:
+        run()
+    runtime = 0 if on_gpu else _resident_bytes()
+
+    # Large enough to keep all of a rank's threads, or its GPU, busy.
+    n = 8 if on_gpu else min(4, 1 + torch.get_num_threads() // 8)
+    shapes = (1024, 768, 768, 1), (64, 1024, 2048, 2), (2048, 128, 128, 4), (256, 256, 1024, 4)
+    trials += probe.products(*((n * m, n * i, n * o, count) for m, i, o, count in shapes))
+    trials += probe.pointwise(n * 1024, n * 512, 6)
+    length = attention_length(job)
+    trials += probe.attention(min(256, max(4, n * n * 2**20 // length**2)), length, 2)
+    trials += [*probe.state(n * n * 2**23), *probe.collectives(2**19, 8)]
+    trials += probe.collectives(n * 2**23, 2)
+    (folder / f"rank{rank}").write_bytes(pickle.dumps((runtime, _time(trials))))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

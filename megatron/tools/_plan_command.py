@@ -1,0 +1,176 @@
+"""A training command as the planner reads it, with the checks that training itself makes."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
+from typing import Any
+
+from megatron.arguments import parse_args
+from megatron.arguments.groups.bert import BERT
+from megatron.arguments.parser import read_command_line
+from megatron.errors import UsageError
+from megatron.planning._job import Job, Layout
+from megatron.tokenizer import build_tokenizer, tokenizer_inputs
+
+_TOKENIZERS = {"gpt": "GPT2BPETokenizer", "bert": "BertWordPieceLowerCase"}
+"""The defaults of the two pretraining scripts."""
+_USUAL_VOCABULARIES = {
+    "GPT2BPETokenizer": (50257, "GPT-2's"),
+    "BertWordPieceLowerCase": (30522, "uncased BERT's"),
+    "BertWordPieceCase": (28996, "cased BERT's"),
+}
+_OTHER_VOCABULARY = 32000, "Llama 2's"
+
+VALUE_FLAGS = {
+    "tensor": "--tensor-model-parallel-size",
+    "pipeline": "--pipeline-model-parallel-size",
+    "micro_batch": "--micro-batch-size",
+    "layers_per_chunk": "--num-layers-per-virtual-pipeline-stage",
+    "split": "--pipeline-layers",
+    "schedule": "--pipeline-schedule",
+    "recompute": "--recompute-granularity",
+    "shard_size": "--data-parallel-shard-size",
+}
+"""By the field of `Layout` that each sets."""
+_SWITCHES = {
+    "--checkpoint-activations": ("recompute", "full"),
+    "--distribute-checkpointed-activations": ("recompute", "full"),
+    "--use-distributed-optimizer": ("sharding", "optimizer"),
+    "--use-torch-fsdp2": ("sharding", "fsdp"),
+    "--sequence-parallel": ("sequence_parallel", True),
+    "--optimizer-cpu-offload": ("offload", True),
+}
+
+
+def layout_flags(layout: Layout) -> list[str]:
+    words, plain = [], Layout()
+    for name, flag in VALUE_FLAGS.items():
+        value = getattr(layout, name)
+        if name in ("tensor", "pipeline", "micro_batch") or value != getattr(plain, name):
+            words += [flag, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
+    switches = ((flag, *setting) for flag, setting in _SWITCHES.items())
+    return words + [
+        f for f, name, on in switches if name != "recompute" and getattr(layout, name) == on
+    ]
+
+
+@contextmanager
+def _launched_on(ranks: int) -> Iterator[None]:
+    """The checks learn the job's size as they do in training: from the launcher's variables."""
+    before = dict(os.environ)
+    os.environ.update(RANK="0", WORLD_SIZE=str(ranks))
+    try:
+        yield
+    finally:
+        for name in ("RANK", "WORLD_SIZE"):
+            del os.environ[name]
+        os.environ.update(before)
+
+
+class Command:
+    """`kind` and `vocab_size` are found out if they are None. `notes` says what was assumed."""
+
+    def __init__(self, argv: Sequence[str], kind: str | None, vocab_size: int | None) -> None:
+        self.notes: list[str] = []
+        as_given, self._given = read_command_line(argv, None, ignore_unknown_args=False)
+        self._argv, self._kind = list(argv), kind or self._guess_kind(as_given)
+        if as_given.tokenizer_type == "NullTokenizer" and vocab_size is not None:
+            self._argv += ["--vocab-size", str(vocab_size)]
+
+        ranks, filling = self._smallest_job(as_given)
+        with redirect_stdout(sys.stderr):
+            self.args = args = self._parse(ranks, filling)
+            vocab_size = vocab_size or self._find_vocab_size(args)
+        args.padded_vocab_size = args.trained_vocab_size = vocab_size
+        self.job = Job.from_args(args, global_batch=as_given.global_batch_size)
+
+        names = {name for name, flag in VALUE_FLAGS.items() if flag in self._given}
+        names |= {name for flag, (name, _) in _SWITCHES.items() if flag in self._given}
+        self.fixed: dict[str, Any] = {name: getattr(Layout.from_args(args), name) for name in names}
+        """The fields of `Layout` that the command sets."""
+
+    def _parse(self, ranks: int, more: Sequence[str] = ()) -> Namespace:
+        defaults = {"tokenizer_type": _TOKENIZERS[self._kind], "model_kind": self._kind}
+        with _launched_on(ranks):
+            return parse_args(defaults=defaults, argv=[*self._argv, *more])
+
+    def _smallest_job(self, args: Namespace) -> tuple[int, list[str]]:
+        """Ranks, and flags for what is left to the search, under which the rest can be checked."""
+        stages, more = args.pipeline_model_parallel_size, []
+        if VALUE_FLAGS["pipeline"] not in self._given:
+            length, counts = args.num_layers_per_virtual_pipeline_stage, args.pipeline_layers
+            stages = 2 if length else 1
+            if isinstance(counts, list):
+                chunks = -(-(args.num_layers or 1) // length) if length else 1
+                sizes = range(stages, len(counts) + 1)
+                fitting = (n for n in sizes if n * -(-chunks // n) == len(counts))
+                stages = next(fitting, stages)
+            more += [VALUE_FLAGS["pipeline"], str(stages)]
+        if args.micro_batch_size is None:
+            if args.global_batch_size is None:
+                raise UsageError(
+                    "the command has no batch size.\n"
+                    "Add --global-batch-size, and leave out --micro-batch-size to have it chosen."
+                )
+            more += [VALUE_FLAGS["micro_batch"], "1"]
+        ranks = args.tensor_model_parallel_size * stages * (args.data_parallel_shard_size or 1)
+        return max(1, ranks), more
+
+    def as_it_stands(self, devices: int) -> Layout:
+        with redirect_stdout(StringIO()):
+            return Layout.from_args(self._parse(devices))
+
+    def accepts(self, layout: Layout) -> bool:
+        """Whether training takes the command with this layout's flags, and runs just that."""
+        try:
+            with redirect_stdout(StringIO()):
+                args = self._parse(layout.devices, layout_flags(layout))
+        except UsageError:
+            return False
+        return Layout.from_args(args) == layout
+
+    def without(self, *names: str) -> "Command":
+        """The command less the flags that set these fields of `Layout`."""
+        valued = {VALUE_FLAGS.get(name) for name in names}
+        switches = {flag for flag, (name, _) in _SWITCHES.items() if name in names}
+        words, kept = iter(self._argv), []
+        for word in words:
+            if word in valued:
+                next(words)
+            elif word.partition("=")[0] not in valued | switches:
+                kept.append(word)
+        return Command(kept, self._kind, self.job.config.vocab_size)
+
+    def flags_that_set(self, name: str) -> list[str]:
+        switches = (flag for flag, setting in _SWITCHES.items() if setting[0] == name)
+        return [flag for flag in (VALUE_FLAGS.get(name, ""), *switches) if flag in self._given]
+
+    def _guess_kind(self, args: Namespace) -> str:
+        if args.tokenizer_type is None:
+            has_wordpieces = bool(args.vocab_file and not args.merge_file)
+        else:
+            has_wordpieces = args.tokenizer_type.startswith("Bert")
+        if any(flag.name in self._given for flag in BERT.flags):
+            return "bert"
+        if has_wordpieces:
+            self.notes.append(
+                "the model is taken for BERT, from its tokenizer. Else add --model gpt."
+            )
+        return "bert" if has_wordpieces else "gpt"
+
+    def _find_vocab_size(self, args: Namespace) -> int:
+        inputs = tokenizer_inputs(args.tokenizer_type)
+        paths = [getattr(args, name) for name, file in inputs.items() if file is not None]
+        if all(path and os.path.exists(path) for path in paths):
+            return build_tokenizer(args).vocab_size
+        size, whose = _USUAL_VOCABULARIES.get(args.tokenizer_type, _OTHER_VOCABULARY)
+        absent = next((path for path in paths if path and not os.path.exists(path)), None)
+        cause = f"{absent} is not here" if absent else "no tokenizer's files are named"
+        self.notes.append(
+            f"{cause}, so the vocabulary is assumed to be {whose} {size:,}. "
+            "Set it with --vocab-size N."
+        )
+        return size

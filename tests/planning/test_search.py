@@ -1,0 +1,72 @@
+"""The search's shortcuts change no answer."""
+
+from dataclasses import replace
+
+import pytest
+
+from megatron.planning import _memory, _step
+from megatron.planning._data_sheet import DataSheet
+from megatron.planning._hardware import read_hardware
+from megatron.planning._job import Layout
+from megatron.planning._search import Search, predict
+from tests.planning.support import command, sizes
+
+
+def search_of(flags, devices, **hardware):
+    given = command(f"{flags} --bf16")
+    machine = DataSheet("test", replace(read_hardware("h100"), **hardware), given.job, False)
+    return Search(given.job, machine, devices, given.fixed, given.accepts)
+
+
+def test_pruning_finds_what_trying_everything_does():
+    search = search_of(f"{sizes(4, 2048, 2)} --global-batch-size 4", 4, memory_gib=2.2)
+    job, machine = search.job, search.machine
+    everything = [predict(job, layout, machine) for layout in search.layouts()]
+    for found in everything:
+        assert _memory.least_memory(job, found.layout, False, 0) <= found.memory.total
+        least = _step.Step(job, found.layout, machine).least_seconds()
+        assert least <= found.timing.seconds * (1 + 1e-9)
+
+    def speed(found):
+        return found.timing.seconds
+
+    fitting = [found for found in everything if found.memory.total <= machine.usable_bytes]
+    assert min(everything, key=speed) not in fitting
+    assert search.fastest(1) == [min(fitting, key=speed)]
+    assert search.smallest()[1].total == min(found.memory.total for found in everything)
+
+
+def test_what_training_would_refuse_is_not_proposed():
+    search = search_of(f"{sizes(4, 2048, 2)} --global-batch-size 4", 2)
+    best = search.fastest(1)[0].layout
+    picky = replace(search, accepts=lambda layout: layout.data != best.data)
+    assert {found.layout.data for found in picky.fastest(3)} == {3 - best.data}
+    assert search.accepts(best) and not search.accepts(Layout(tensor=4))
+
+
+@pytest.mark.parametrize(
+    ("changes", "bubble"), [({}, 3 / 42), ({"chunks": 2}, 3 / 84), ({"schedule": "zero-bubble"}, 0)]
+)
+def test_a_few_microbatches_stand_for_many(monkeypatch, changes, bubble):
+    search = search_of(f"{sizes(32, 4096, 32)} --global-batch-size 42", 4)
+    arguments = search.job, Layout(pipeline=4, **changes), search.machine
+    short = predict(*arguments)
+    for module in (_step, _memory):
+        monkeypatch.setattr(module, "enough_microbatches", lambda count, _: count)
+    whole = predict(*arguments)
+    assert short.timing.seconds == pytest.approx(whole.timing.seconds, rel=0.005)
+    assert short.memory == pytest.approx(whole.memory, rel=0.005)
+    if bubble:
+        assert short.timing.bubble == pytest.approx(bubble, rel=0.1)
+    else:
+        assert 0 < short.timing.bubble < 3 / 84
+
+
+def test_a_slow_network_costs_only_those_who_use_it():
+    def seconds(devices, network):
+        search = search_of(f"{sizes(4, 2048, 16)} --micro-batch-size 1", 1, **network)
+        return predict(search.job, Layout(data=devices), search.machine).timing.seconds
+
+    slow = {"network_gb_per_second": 0.5}
+    assert seconds(8, slow) == seconds(8, {})
+    assert seconds(16, slow) > 10 * seconds(16, {})
