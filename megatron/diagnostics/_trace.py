@@ -1,6 +1,8 @@
 """Events in the Trace Event Format: joining those of several ranks. Times are microseconds."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 Event = dict[str, Any]
@@ -41,7 +43,7 @@ def of_rank(events: Sequence[Event], rank: int, ranks: int, label: str, zero: fl
         joined.append({**about, "name": "process_name", "args": {"name": name}})
         joined.append({**about, "name": "process_sort_index", "args": {"sort_index": rank}})
     threads: dict[object, int] = {}
-    for event in timed:
+    for event in _nested(timed):
         if event["pid"] not in pids or (event["ph"] == "M" and event["name"].startswith("process")):
             continue
         # Hosts may use the same thread ids, and viewers take those to be unique.
@@ -57,3 +59,28 @@ def of_rank(events: Sequence[Event], rank: int, ranks: int, label: str, zero: fl
             moved["id"] = event["id"] * ranks + rank
         joined.append(moved)
     return joined
+
+
+def _nested(events: Sequence[Event]) -> Iterator[Event]:
+    """Perfetto drops a span that outlasts the one in which it began, as a send does its call.
+
+    Such spans go to further rows of their own.
+    """
+    yield from (event for event in events if event["ph"] != "X")
+    open_spans: dict[object, list[int]] = defaultdict(list)  # each row's ends, in nanoseconds
+    for event in sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["ts"], -e["dur"])):
+        start = round(1000 * event["ts"])
+        end = start + round(1000 * event["dur"])
+        for number in count():
+            row = f"in flight {number}" if number else event["tid"]
+            is_new = (event["pid"], row) not in open_spans
+            ends = open_spans[event["pid"], row]
+            while ends and ends[-1] <= start:
+                ends.pop()
+            if not ends or (end <= ends[-1] and not number):
+                break
+        ends.append(end)
+        if number and is_new:
+            about = {"ph": "M", "pid": event["pid"], "tid": row}
+            yield {**about, "name": "thread_name", "args": {"name": row}}
+        yield {**event, "tid": row}

@@ -85,7 +85,8 @@ def _verify(options: Namespace, flags: list[str], folder: Path) -> bool:
         print(f"> running {where}", flush=True)
         if errors := run_ranks(trial, ranks, options.script, flags):
             sys.stderr.write(errors)
-            print(f"FAILED: {options.script} did not run {where}.", file=sys.stderr)
+            if "Traceback" in errors or "error: " not in errors:  # or else all has been said
+                print(f"FAILED: {options.script} did not run {where}.", file=sys.stderr)
             raise SystemExit(1)
         if None in (found := [trial.read(name) for name in results]):
             raise UsageError(

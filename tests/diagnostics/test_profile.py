@@ -27,6 +27,11 @@ def test_a_trace_has_the_chosen_steps_of_every_rank_on_one_clock(tmp_path):
     assert sorted(steps) == [(1, "step 2"), (1, "step 3"), (2, "step 2"), (2, "step 3")]
     assert {e["pid"] for e in events if e.get("cat") == "cpu_op"} == {1, 2}
     assert set(Counter(e["id"] for e in events if e["ph"] == "s").values()) == {1}
+    ends = {}
+    for span in sorted((e for e in events if e["ph"] == "X"), key=lambda e: (e["ts"], -e["dur"])):
+        around = [end for end in ends.get(span["tid"], ()) if end > span["ts"] + 1e-4]
+        ends[span["tid"]] = [*around, span["ts"] + span["dur"]]
+        assert not around or ends[span["tid"]][-1] < around[-1] + 1e-4, "Perfetto would drop it"
 
     first, second = measured(str(path), 2).rows.values()  # validation follows this step
     for rank, spans in enumerate((first, second)):

@@ -88,6 +88,12 @@ def test_an_all_reduce_that_the_forward_pass_lacks_shows_in_the_loss():
     assert "in the loss and 16 of 16 gradients" in output
 
 
+def test_an_update_that_depends_on_the_layout_shows_in_the_weights():
+    status, output = verify(USERS, f"{SMALL} --fault update")
+    assert status == 1
+    assert "in 8 of 16 weights" in output  # norms are not decayed
+
+
 @pytest.mark.parametrize(
     ("script", "flags", "message"),
     [

@@ -40,6 +40,8 @@ class Model(nn.Module):
         super().__init__()
         count = 4 // mpu.get_pipeline_model_parallel_world_size()
         first = count * mpu.get_pipeline_model_parallel_rank()
+        if get_args().fault == "update":
+            get_args().weight_decay = 0.1 * mpu.get_data_parallel_world_size()
         self.blocks = nn.Sequential(*(Block(first + n) for n in range(count)))
 
     def set_input_tensor(self, tensor):
@@ -62,7 +64,7 @@ def forward_step(batches, model):
 
 
 def add_flags(parser):
-    parser.add_argument("--fault", choices=["forward", "backward"])
+    parser.add_argument("--fault", choices=["forward", "backward", "update"])
     parser.add_argument("--faulty-block", type=int)
     parser.add_argument("--export", type=Path)
     return parser
