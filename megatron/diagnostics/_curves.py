@@ -54,9 +54,9 @@ def read_history(path: str) -> History:
         except (ValueError, RecursionError, TypeError, KeyError):
             history.unreadable += bool(line.strip())
             continue
-        if math.isnan(number(record, "iteration")):
+        if kind not in ("train", "valid", "test") or math.isnan(number(record, "iteration")):
             history.unreadable += 1
-        elif kind in ("train", "valid"):
+        elif kind != "test":
             history.add(record)
     if not history.train and not history.valid:
         raise UsageError(
