@@ -7,7 +7,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from megatron.corpus._lines import open_text
+from megatron.corpus import read_text_file
 from megatron.errors import UsageError, short_errors
 
 FEWEST_CHARACTERS = 1_000
@@ -21,8 +21,7 @@ def main() -> None:
     parser.add_argument("--encoding", help="of a file with no byte-order mark (default: utf-8)")
     args = parser.parse_args()
     with short_errors():
-        with open_text(args.text_file, args.encoding) as file:
-            text = file.read_whole()
+        text = read_text_file(args.text_file, args.encoding)
         if len(text) < FEWEST_CHARACTERS:
             raise UsageError(
                 f"{args.text_file} has {len(text)} characters.\n"

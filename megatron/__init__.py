@@ -10,6 +10,7 @@ from megatron.package_info import __version__
 
 if TYPE_CHECKING:
     from megatron.console import is_last_rank, print_rank_0, print_rank_last
+    from megatron.distributed.taking_turns import main_process_first
     from megatron.global_vars import (
         get_adlr_autoresume,
         get_args,
@@ -33,6 +34,7 @@ __all__ = [
     "get_tokenizer",
     "initialize_megatron",
     "is_last_rank",
+    "main_process_first",
     "print_rank_0",
     "print_rank_last",
     "update_num_microbatches",
@@ -43,7 +45,7 @@ def __getattr__(name: str) -> Any:
     if name == "mpu":
         return import_module("megatron.mpu")
     if name in __all__:
-        for home in ("console", "global_vars", "initialize"):
+        for home in ("console", "global_vars", "initialize", "distributed.taking_turns"):
             module = import_module(f"megatron.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -20,7 +20,7 @@ from megatron.distributed.reducer import Reducer
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_num_microbatches, get_own_args, get_timers
 from megatron.kernels.gradients import DeferredWork, deferred_weight_gradients
-from megatron.model import DistributedDataParallel
+from megatron.model import DistributedDataParallel, PipelineStage
 from megatron.mpu import groups, random
 from megatron.p2p_communication import _scatters
 from megatron.pipeline.actions import Backward, Compute, Forward, WeightGradient
@@ -111,8 +111,9 @@ class _Stages:
     def forward(self, action: Forward, input_tensor: Message) -> Any:
         groups.select_chunk(action.chunk)
         turn = action.microbatch * mpu.get_data_parallel_world_size() + mpu.get_data_parallel_rank()
-        random.begin_microbatch(offset=turn * get_args().micro_batch_size)
         iterator, chunk = self.iterators[action.chunk], self.chunks[action.chunk]
+        seeds_itself = isinstance(unwrap_model(chunk, ALL_WRAPPERS), PipelineStage)
+        random.begin_microbatch(turn * get_args().micro_batch_size, by_stage=not seeds_itself)
         return forward_step_wrapper(
             self.forward_step_func, iterator, chunk, input_tensor, self.results, self.test_only
         )

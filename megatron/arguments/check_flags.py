@@ -9,9 +9,10 @@ from megatron.arguments.flag import show, spell
 from megatron.arguments.groups import FLAGS
 from megatron.data.dataset_utils import get_train_valid_test_split_
 from megatron.errors import UsageError
+from megatron.model.sizes import MODEL_SIZES as MODEL_SIZES
+from megatron.model.sizes import missing_sizes
 
-MODEL_SIZES = ("num_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
-_REQUIRED = (*MODEL_SIZES, "micro_batch_size")
+LENGTHS = ("train_iters", "train_samples", "train_epochs")
 
 # Each of these needs at least one of the others.
 _NEEDS = {
@@ -22,6 +23,7 @@ _NEEDS = {
     "keep_last_n_checkpoints": ("save",),
     "save_best": ("save",),
     "data_parallel_shard_size": ("use_torch_fsdp2", "use_distributed_optimizer"),
+    "shuffle_buffer_size": ("shuffle_each_epoch",),
     "finetune": ("load",),
     "ckpt_step": ("load",),
     "loss_scale": ("fp16", "bf16"),
@@ -73,6 +75,7 @@ TOKENIZER_INPUTS = {
 
 def check_flags(args: Namespace, given: Container[str]) -> None:
     """Check `args` before anything is derived. `given` has the names on the command line."""
+    _drop_default_length(args, given)
     _check_ranges(args)
     _check_required(args)
     _check_combinations(args)
@@ -82,6 +85,12 @@ def check_flags(args: Namespace, given: Container[str]) -> None:
     get_train_valid_test_split_(args.split, size=0)  # for its check of the string
     if args.save == "":
         raise UsageError("--save names no folder.\nName one, or check the shell variable after it.")
+
+
+def _drop_default_length(args: Namespace, given: Container[str]) -> None:
+    """A script's default for the run's length gives way to one in another unit."""
+    if any(spell(dest) in given for dest in LENGTHS):
+        vars(args).update({dest: None for dest in LENGTHS if spell(dest) not in given})
 
 
 def _check_ranges(args: Namespace) -> None:
@@ -96,13 +105,16 @@ def _check_ranges(args: Namespace) -> None:
 
 
 def _check_required(args: Namespace) -> None:
-    missing = [spell(dest) for dest in _REQUIRED if getattr(args, dest) is None]
-    if args.seq_length is None and args.encoder_seq_length is None:
-        missing.append("--seq-length")
+    """A script that does not say that its model is ours is asked for the sizes as it builds one."""
+    is_ours = getattr(args, "model_kind", None) in ("gpt", "bert", "biencoder")
+    missing = missing_sizes(args) if is_ours else []
+    if args.micro_batch_size is None:
+        missing.insert(len(missing) - ("--seq-length" in missing), "--micro-batch-size")
     if missing:
+        needs = "the model's sizes, --seq-length and " if is_ours else ""
         raise UsageError(
             f"missing {', '.join(missing)}.\n"
-            "Every run needs the model's sizes, --seq-length and --micro-batch-size; see --help."
+            f"Every run{' of this script' * is_ours} needs {needs}--micro-batch-size; see --help."
         )
 
 
@@ -110,6 +122,10 @@ def _check_combinations(args: Namespace) -> None:
     for first, second, remedy in _EXCLUSIVE:
         if _is_set(args, first) and _is_set(args, second):
             raise UsageError(f"{spell(first)} cannot be combined with {spell(second)}.\n{remedy}")
+    if args.shuffle_each_epoch and args.dataloader_type == "cyclic":
+        raise UsageError(
+            f"--shuffle-each-epoch cannot be combined with --dataloader-type cyclic.\n{_KEEP_ONE}"
+        )
     for dest in ("rotary_base", "use_rope_scaling"):
         if _is_set(args, dest) and args.position_embedding_type != "rope":
             raise UsageError(

@@ -15,12 +15,28 @@ _CHUNK = "num_layers_per_virtual_pipeline_stage"
 
 def check_head_size(args: Namespace) -> None:
     """Check that `kv_channels` can be derived, if it has to be."""
-    if args.kv_channels is None:
+    if args.kv_channels is None and _has_heads(args):
         _check_divides(args, "hidden_size", "num_attention_heads", "Head counts", args.hidden_size)
 
 
 def check_layout(args: Namespace) -> None:
     """Check the derived values. The model comes first, since no number of ranks would cure it."""
+    if _has_heads(args):
+        _check_heads(args)
+    _check_stages(args)
+    _check_ranks(args)
+
+    calculator = build_num_microbatches_calculator(args)
+    if isinstance(calculator, RampupBatchsizeNumMicroBatches):
+        calculator.check_batch_sizes()
+
+
+def _has_heads(args: Namespace) -> bool:
+    """A script's own model need not be a transformer."""
+    return args.hidden_size is not None and args.num_attention_heads is not None
+
+
+def _check_heads(args: Namespace) -> None:
     split_sizes = gcd(args.num_attention_heads, args.ffn_hidden_size)
     if args.position_embedding_type == "rope" and args.kv_channels % 2:
         raise UsageError(
@@ -34,12 +50,6 @@ def check_layout(args: Namespace) -> None:
         _check_divides(args, "num_query_groups", _TENSOR, "Tensor sizes", split_sizes)
     _check_divides(args, "num_attention_heads", _TENSOR, "Tensor sizes", split_sizes)
     _check_divides(args, "ffn_hidden_size", _TENSOR, "Tensor sizes", split_sizes)
-    _check_stages(args)
-    _check_ranks(args)
-
-    calculator = build_num_microbatches_calculator(args)
-    if isinstance(calculator, RampupBatchsizeNumMicroBatches):
-        calculator.check_batch_sizes()
 
 
 def _check_divides(args: Namespace, whole: str, part: str, kind: str, must_divide: int) -> None:
@@ -59,7 +69,8 @@ def _check_stages(args: Namespace) -> None:
                 f"--pipeline-layers has {len(counts)} count(s), for {show(args, _PIPELINE)}{each}."
                 "\nGive one for each stage, or to interleave, one for each chunk."
             )
-        given_counts(args.num_layers, counts)
+        if args.num_layers is not None:
+            given_counts(args.num_layers, counts)
     if chunks is None:
         return
     cause = show(args, _CHUNK) if getattr(args, _CHUNK) else "a longer --pipeline-layers"

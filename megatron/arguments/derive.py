@@ -8,6 +8,7 @@ import torch
 
 from megatron.arguments.displaced import own_args
 from megatron.console import print_rank_0
+from megatron.errors import UsageError
 from megatron.launch import current_launch
 
 LONGEST = object()
@@ -30,10 +31,8 @@ def derive_values(args: Namespace) -> None:
     """Add the derived attributes. Divisions round down here, and are checked afterwards."""
     _derive_layout(args)
     _fill(args, "global_batch_size", args.micro_batch_size * args.data_parallel_size)
-    # A gated MLP has three matrices, so it is narrower for the same number of weights.
-    gated_width = max(1, 8 * args.hidden_size // 3 // 64) * 64
-    _fill(args, "ffn_hidden_size", gated_width if own_args(args).swiglu else 4 * args.hidden_size)
-    _fill(args, "kv_channels", args.hidden_size // args.num_attention_heads)
+    if args.hidden_size is not None:
+        _derive_widths(args)
     _fill(args, "seq_length", args.encoder_seq_length)
     _fill(args, "encoder_seq_length", args.seq_length)
     _fill(args, "dataloader_type", "single")
@@ -72,12 +71,25 @@ def rank_and_world_size() -> tuple[int, int]:
     return launch.rank, launch.world_size
 
 
+def _derive_widths(args: Namespace) -> None:
+    # A gated MLP has three matrices, so it is narrower for the same number of weights.
+    gated_width = max(1, 8 * args.hidden_size // 3 // 64) * 64
+    _fill(args, "ffn_hidden_size", gated_width if own_args(args).swiglu else 4 * args.hidden_size)
+    if args.num_attention_heads is not None:
+        _fill(args, "kv_channels", args.hidden_size // args.num_attention_heads)
+
+
 def _derive_layout(args: Namespace) -> None:
     args.rank, args.world_size = rank_and_world_size()
     stages = args.pipeline_model_parallel_size
     args.data_parallel_size = args.world_size // (args.tensor_model_parallel_size * stages)
     chunk = args.num_layers_per_virtual_pipeline_stage
     counts = own_args(args).pipeline_layers
+    if chunk and args.num_layers is None:
+        raise UsageError(
+            "--num-layers-per-virtual-pipeline-stage needs --num-layers.\n"
+            "Add that, or interleave by giving --pipeline-layers a count for each chunk."
+        )
     args.virtual_pipeline_model_parallel_size = chunk and -(-args.num_layers // (stages * chunk))
     if chunk is None and isinstance(counts, list) and len(counts) > stages:
         args.virtual_pipeline_model_parallel_size = len(counts) // stages

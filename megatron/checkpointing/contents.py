@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
+from operator import itemgetter
 
 from torch import Tensor, nn
 
 from megatron import mpu
-from megatron.distributed import tied_weight, wait_for_weights
+from megatron.distributed import ties, wait_for_weights
 from megatron.distributed.collectives import from_all_ranks
-from megatron.mpu.placements import held, placements
+from megatron.model import PipelineStage
+from megatron.mpu.placements import aliases_in, held, placements
 from megatron.optimizer import MegatronOptimizer
 from megatron.placement import Placement
 from megatron.utils import ALL_WRAPPERS, unwrap_model
@@ -37,19 +40,29 @@ def model_pieces(model: Sequence[nn.Module] | nn.Module) -> list[Piece]:
     if ranks == 1:
         return [(place, tensor) for _, place, tensor in staged]
 
-    tied = tied_weight(chunks)
-    names = [place.name for _, place, tensor in staged if tensor is not tied or rank == 0]
-    tied_name = next((place.name for _, place, tensor in staged if tensor is tied), "")
-    gathered = from_all_ranks((names, tied_name), mpu.get_pipeline_model_parallel_group())
-    uses = Counter(name for their_names, _ in gathered for name in their_names)
+    tie_of = {id(copy): tie for tie, copies in ties(chunks).items() for copy in copies.values()}
+    own = [(stage, place.name, tie_of.get(id(tensor))) for stage, place, tensor in staged]
+    everyone = chain(*from_all_ranks(own, mpu.get_pipeline_model_parallel_group()))
+    originals: dict[object, tuple[int, str]] = {}
+    for stage, name, tie in sorted(everyone, key=itemgetter(0)):
+        originals.setdefault(tie or (stage, name), (stage, name))
+    uses = Counter(name for _, name in originals.values())
 
     pieces = []
     for stage, place, tensor in staged:
-        owner, name = (0, gathered[0][1]) if tensor is tied else (stage, place.name)
+        owner, name = originals[tie_of.get(id(tensor), (stage, place.name))]
         name = f"stage{owner}.{name}" if uses[name] > 1 else name
         is_copy = place.is_copy or owner != stage
         pieces.append((replace(place, name=name, is_copy=is_copy), tensor))
     return pieces
+
+
+def aliases(model: Sequence[nn.Module] | nn.Module) -> dict[str, str]:
+    """For each further name that a tensor has in the model, the name under which it is stored."""
+    chunk = unwrap_model(model if isinstance(model, nn.Module) else model[0], ALL_WRAPPERS)
+    if isinstance(chunk, PipelineStage):
+        return chunk.aliases
+    return aliases_in(chunk) if mpu.get_pipeline_model_parallel_world_size() == 1 else {}
 
 
 def of_kind(kind: str, placement: Placement) -> Placement:

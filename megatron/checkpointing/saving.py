@@ -13,7 +13,7 @@ from torch import nn
 
 from megatron import mpu, storage
 from megatron.checkpointing.compatibility import CHECKPOINT_VERSION
-from megatron.checkpointing.contents import Piece, model_pieces, of_kind, optimizer_state
+from megatron.checkpointing.contents import Piece, aliases, model_pieces, of_kind, optimizer_state
 from megatron.checkpointing.paths import shard_file
 from megatron.checkpointing.writing import BackgroundWriter, Save, write, writers_group
 from megatron.console import print_rank_0
@@ -70,7 +70,7 @@ def save_checkpoint(
         iteration=iteration,
         file=shard_file(mpu.get_data_parallel_rank()) if _writes() else None,
         pieces=pieces,
-        metadata=_metadata(iteration, optimizer, lr_scheduler),
+        metadata=_metadata(iteration, optimizer, lr_scheduler) | {"aliases": aliases(model)},
         files=get_tokenizer_files(),
         follows=getattr(args, "saved_iteration", 0),
         best=best and best["iteration"],

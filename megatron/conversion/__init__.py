@@ -9,6 +9,7 @@ from megatron.conversion._huggingface.repository import is_huggingface
 from megatron.conversion._huggingface.writer import HuggingFaceWriter
 from megatron.conversion._native import NativeWriter
 from megatron.conversion._output import Writer, save
+from megatron.conversion._state_dict import StateDictWriter, export_state_dict
 from megatron.conversion._v25.layout import V25Layout
 from megatron.conversion._v25.writer import V25Writer
 
@@ -17,9 +18,11 @@ __all__ = [
     "HuggingFaceCheckpoint",
     "HuggingFaceWriter",
     "NativeWriter",
+    "StateDictWriter",
     "V25Layout",
     "V25Writer",
     "Writer",
+    "export_state_dict",
     "is_huggingface",
     "read_contents",
     "save",

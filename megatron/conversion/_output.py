@@ -8,6 +8,7 @@ from typing import Protocol
 from megatron import storage
 from megatron.conversion._contents import Contents
 from megatron.conversion._huggingface.writer import HuggingFaceWriter
+from megatron.conversion._state_dict import StateDictWriter
 from megatron.errors import UsageError
 from megatron.storage.files import sync_folder, writing
 from megatron.storage.folders import describe_saves, saved_folders
@@ -27,9 +28,9 @@ class Writer(Protocol):
 def save(writer: Writer, root: str | Path) -> Path:
     """Write under `root`, overwriting nothing, and return the folder that holds the files.
 
-    That is `root` itself for `transformers`, and otherwise a save with a tracker beside it.
+    That is `root` itself for an export, and otherwise a save with a tracker beside it.
     """
-    if isinstance(writer, HuggingFaceWriter):
+    if isinstance(writer, HuggingFaceWriter | StateDictWriter):
         return _save_as_folder(writer, Path(root))
     return _save_with_tracker(writer, Path(root))
 

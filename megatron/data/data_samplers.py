@@ -11,6 +11,7 @@ from megatron import device, mpu
 from megatron.data._cyclic import epoch_order
 from megatron.data._settings import setting
 from megatron.data._workers import leave_signals_to_the_rank
+from megatron.data.batches import collate_of
 from megatron.errors import UsageError
 
 __all__ = [
@@ -249,6 +250,7 @@ def make_loader(
     return _Loader(
         dataset,
         batch_sampler=microbatches,
+        collate_fn=collate_of(dataset),
         num_workers=num_workers,
         persistent_workers=num_workers > 0 and persistent,
         pin_memory=device.is_accelerator(),

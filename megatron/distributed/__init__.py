@@ -6,6 +6,7 @@ from megatron.distributed.replicas import (
     sum_tied_gradients,
     tie_across_stages,
     tied_weight,
+    ties,
 )
 from megatron.distributed.unsharding import whole_weights
 
@@ -16,6 +17,7 @@ __all__ = [
     "sum_tied_gradients",
     "tie_across_stages",
     "tied_weight",
+    "ties",
     "wait_for_weights",
     "whole_weights",
 ]

@@ -42,7 +42,7 @@ class GradientBuffer:
         self.zero()
 
     def _kind(self, parameter: Tensor) -> Hashable:
-        # The two ends of a tied weight must be cut alike, so each has a bucket to itself.
+        # The copies of a tied weight must be cut alike, so each has a bucket to itself.
         alone = hasattr(parameter, "is_tied") or hasattr(parameter, "real_rows")
         is_shard = hasattr(parameter, "shard_of")
         return parameter.dtype, alone and id(parameter), is_shard, id(parameter) in self._patient

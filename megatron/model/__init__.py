@@ -8,6 +8,7 @@ from megatron.model.gpt_model import GPTModel
 from megatron.model.language_model import get_language_model
 from megatron.model.layers import LayerNorm
 from megatron.model.module import Float16Module
+from megatron.model.pipeline_stage import PipelineStage
 
 __all__ = [
     "BertModel",
@@ -16,6 +17,7 @@ __all__ = [
     "Float16Module",
     "GPTModel",
     "LayerNorm",
+    "PipelineStage",
     "TransformerConfig",
     "get_language_model",
 ]

@@ -13,13 +13,16 @@ from torch import nn
 from megatron import device, mpu
 from megatron.errors import UsageError
 from megatron.model.layers import Dropout
+from megatron.model.pipeline_stage import PipelineStage
 from megatron.model.transformer import CoreAttention, StageLayers
 
 
 def compile_layers(model: nn.Module) -> None:
-    """Compile the layers of our transformer, or all of a model that has none."""
+    """Compile the layers of our transformer or of a `PipelineStage`, or else the whole model."""
     _check_compiler()
-    stacks = [module for module in model.modules() if isinstance(module, StageLayers)]
+    stacks: list[Any] = [module for module in model.modules() if isinstance(module, StageLayers)]
+    if isinstance(model, PipelineStage):
+        stacks = [model.own_layers()]
     for module in model.modules():
         if _stays_eager(module):
             module.forward = MethodType(_uncompiled(type(module).forward), module)

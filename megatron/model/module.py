@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from megatron import mpu
 from megatron.model.config import TransformerConfig
 from megatron.mpu.initialization import InitMethod, initialize_weights
+from megatron.nested import map_tensors
 
 
 class MegatronModule(nn.Module):
@@ -108,8 +108,7 @@ class Float16Module(ModuleWrapper):
         self.dtype = dtype
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
-        if mpu.is_pipeline_first_stage():
-            inputs, keywords = _cast((inputs, keywords), torch.float32, self.dtype)
+        inputs, keywords = _cast((inputs, keywords), torch.float32, self.dtype)
         outputs = self.module(*inputs, **keywords)
         return (
             _cast(outputs, self.dtype, torch.float32) if mpu.is_pipeline_last_stage() else outputs
@@ -117,4 +116,4 @@ class Float16Module(ModuleWrapper):
 
 
 def _cast(values: Any, old: torch.dtype, new: torch.dtype) -> Any:
-    return tree_map_only(Tensor, lambda t: t.to(new) if t.dtype == old else t, values)
+    return map_tensors(lambda t: t.to(new) if t.dtype == old else t, values)

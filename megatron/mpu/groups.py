@@ -22,6 +22,7 @@ class _State:
     sizes: dict[str, int] = field(default_factory=dict)
     chunk: int | None = None
     chunks: int | None = None
+    timeout: timedelta | None = None
 
 
 _state = _State()
@@ -39,7 +40,7 @@ def initialize_model_parallel(
     layout = Layout.of_world(
         dist.get_world_size(), tensor_model_parallel_size_, pipeline_model_parallel_size_
     )
-    groups = layout.groups()
+    groups, _state.timeout = layout.groups(), timeout
     for kind, member_lists in groups.items():
         _make_groups(kind, member_lists, timeout)
     _make_groups("pipeline control", groups["pipeline"], timeout, backend="gloo")
@@ -57,6 +58,21 @@ def initialize_sharding(size: int, timeout: timedelta | None = None) -> None:
     for kind, member_lists in layout.shard_groups(size).items():
         _make_groups(kind, member_lists, timeout)
     _make_groups("data control", layout.groups()["data"], timeout, backend="gloo")
+
+
+def get_group_of_stages(ranks: tuple[int, ...]) -> ProcessGroup | None:
+    """These ranks of this pipeline, or None if they are one, or this rank is not among them.
+
+    The first call for a choice of ranks makes the groups, so all ranks of the job must make it.
+    """
+    if len(ranks) == 1:
+        return None
+    kind = "embedding" if ranks == (0, _size("pipeline") - 1) else f"stages {ranks}"
+    if kind != "embedding" and kind not in _state.members:
+        pipelines = Layout(_size("tensor"), _size("pipeline"), _size("data")).groups()["pipeline"]
+        _state.members[kind] = []
+        _make_groups(kind, [[each[rank] for rank in ranks] for each in pipelines], _state.timeout)
+    return _state.groups.get(kind)
 
 
 def _make_groups(

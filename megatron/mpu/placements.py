@@ -45,7 +45,7 @@ def held(tensor: Tensor) -> Any:
 def placement_of(tensor: Tensor, name: str = "") -> Placement:
     """The place of `held(tensor)`, from its attributes.
 
-    Besides the three above, `shared` marks the last stage's copy of a tied weight, `real_rows` the
+    Besides the three above, `shared` marks a later stage's copy of a tied weight, `real_rows` the
     row at which an embedding's padding starts, and `shard_of` has the shape that FSDP cut rows
     from, and the first of those.
     """
@@ -93,7 +93,7 @@ def placements(module: nn.Module) -> dict[str, Placement]:
     """The place of each parameter and persistent buffer, by its name in `module`.
 
     A module whose children have other names in the whole model, as a stage's layers do, says so
-    with a method `global_name(child_name)`.
+    with a method `global_name(child_name)`, or with a table `global_names` of all its tensors.
     """
     persistent = module.state_dict(keep_vars=True)
     tensors: dict[str, Tensor] = dict(module.named_parameters())
@@ -101,7 +101,17 @@ def placements(module: nn.Module) -> dict[str, Placement]:
     return {name: placement_of(t, _global_name(module, name)) for name, t in tensors.items()}
 
 
+def aliases_in(module: nn.Module) -> dict[str, str]:
+    """For each name in the state dict that is not its tensor's first, that first name."""
+    first: dict[int, str] = {}
+    entries = module.state_dict(keep_vars=True).items()
+    names = {name: first.setdefault(id(t), name) for name, t in entries if isinstance(t, Tensor)}
+    return {name: original for name, original in names.items() if name != original}
+
+
 def _global_name(module: nn.Module, name: str) -> str:
+    if (table := getattr(module, "global_names", None)) is not None:
+        return table[name]
     child, dot, rest = name.partition(".")
     if not dot:
         return name

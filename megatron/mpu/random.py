@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -127,6 +128,34 @@ def seed_host_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+class HostState(NamedTuple):
+    """Of the generators that `seed_host_generators` seeds."""
+
+    python: Any
+    numpy: Any
+    pytorch: Tensor
+
+    @classmethod
+    def now(cls) -> "HostState":
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.pytorch)
+
+
+@contextmanager
+def host_generators_seeded(seed: int) -> Iterator[None]:
+    """Let the host's global generators start from `seed` for a while."""
+    before = HostState.now()
+    seed_host_generators(seed)
+    try:
+        yield
+    finally:
+        before.restore()
+
+
 def begin_step(phase: str, consumed_samples: int) -> None:
     """Announce a pass over one global batch.
 
@@ -139,10 +168,13 @@ def begin_step(phase: str, consumed_samples: int) -> None:
     _place.steps_here = Counter({**others, _place.step: count})
 
 
-def begin_microbatch(offset: int) -> None:
-    """Derive every generator for a forward pass, `offset` samples into the step."""
+def begin_microbatch(offset: int, by_stage: bool = True) -> None:
+    """Derive every generator for a forward pass, `offset` samples into the step.
+
+    They differ between the stages, unless the model's parts take seeds of their own.
+    """
     _place.first_sample, _place.draws = _place.step[1] + offset, Counter()
-    seed = derive_seed(_place.microbatch_seed(), "stage", groups.get_stage())
+    seed = derive_seed(_place.microbatch_seed(), "stage", groups.get_stage() if by_stage else 0)
     seed_host_generators(seed)
     device.generator().manual_seed(seed)
     _tracker._restart_all(seed)

@@ -1,12 +1,18 @@
 """Which layers each stage holds. With interleaving, each chunk is a stage."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from megatron.errors import UsageError
 
 REST = -1
 """In a list of layer counts: an equal share of the layers that the others leave."""
+
+
+_Split = tuple[float, tuple[int, ...]]
 
 
 class Costs(NamedTuple):
@@ -34,6 +40,30 @@ def balanced_counts(layers: int, ranks: int, chunks: int, costs: Costs) -> tuple
         counts[stage] += 1
         loads[stage] += costs.layer
     return tuple(counts)
+
+
+def balanced_cuts(
+    costs: Sequence[float], stages: int, before: float = 0, after: float = 0
+) -> tuple[int, ...]:
+    """For layers that differ: the counts that leave the heaviest stage lightest, then most even."""
+    ends = [0.0, *accumulate(costs)]
+
+    def load(stage: int, start: int, stop: int) -> float:
+        return ends[stop] - ends[start] + before * (stage == 0) + after * (stage == stages - 1)
+
+    def best(limit: float, combine: Callable[[float, float], float]) -> _Split:
+        splits: dict[int, _Split] = {0: (0.0, ())}  # by the number of layers given out
+        for stage in range(stages):
+            options = defaultdict(list)
+            for start, (score, counts) in splits.items():
+                for stop in range(start, len(ends)):
+                    if (own := load(stage, start, stop)) <= limit:
+                        options[stop].append((combine(score, own), (*counts, stop - start)))
+            splits = {stop: min(each) for stop, each in options.items()}
+        return splits[len(costs)]
+
+    heaviest, _ = best(math.inf, max)
+    return best(heaviest, lambda score, own: score + own**2)[1]
 
 
 def given_counts(layers: int, counts: Sequence[int]) -> tuple[int, ...]:

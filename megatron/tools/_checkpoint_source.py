@@ -3,7 +3,7 @@
 import argparse
 
 from megatron import storage
-from megatron.errors import UsageError
+from megatron.conversion._source import open_existing
 
 
 def add_step_argument(parser: argparse.ArgumentParser) -> None:
@@ -17,15 +17,7 @@ def add_step_argument(parser: argparse.ArgumentParser) -> None:
 
 def open_source(args: argparse.Namespace, heads: int | None = None) -> storage.Checkpoint:
     """The checkpoint that `args.load` and `args.ckpt_step` name, which has to exist."""
-    checkpoint = storage.open_checkpoint(
-        storage.newest_phase(args.load), heads, step=args.ckpt_step
-    )
-    if checkpoint is None:
-        raise UsageError(
-            f"{args.load} holds no checkpoint.\n"
-            f"Name the folder that has {storage.tracker_path('').name}, or one save in it."
-        )
-    return checkpoint
+    return open_existing(args.load, heads, args.ckpt_step)
 
 
 def _step(text: str) -> int | str:

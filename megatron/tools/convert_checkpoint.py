@@ -1,4 +1,4 @@
-"""Convert a checkpoint between our format, Megatron-LM v2.5's and Hugging Face's."""
+"""Convert a checkpoint between our format, Megatron-LM v2.5's and Hugging Face's, or export it."""
 
 import argparse
 from collections.abc import Callable, Iterator, Sequence
@@ -47,10 +47,22 @@ def _huggingface_writer(contents: Contents, args: argparse.Namespace) -> convers
     return conversion.HuggingFaceWriter(contents)
 
 
+def _state_dict_writer(contents: Contents, args: argparse.Namespace) -> conversion.Writer:
+    return conversion.StateDictWriter(contents, dict(args.rename))
+
+
+def _renaming(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text} does not have the form OLD=NEW")
+    return old, new
+
+
 _FORMATS: dict[str, Callable[[Contents, argparse.Namespace], conversion.Writer]] = {
     "megatron": _native_writer,
     "v2.5": _v25_writer,
     "huggingface": _huggingface_writer,
+    "state-dict": _state_dict_writer,
 }
 
 
@@ -74,6 +86,15 @@ def _parser() -> argparse.ArgumentParser:
         help="for old files that do not hold their arguments",
     )
     add("--drop-padded-vocab", action="store_true", help="leave out trained padding rows")
+    add(
+        "--rename",
+        type=_renaming,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="OLD=NEW",
+        help="with --to state-dict, replace these first parts of the tensors' names",
+    )
     group = parser.add_argument_group("tokenizer", "In place of the one that --load carries.")
     either = group.add_mutually_exclusive_group()
     either.add_argument("--no-tokenizer", action="store_true", help="write no tokenizer's files")
@@ -92,6 +113,13 @@ def _attribute(flag: str) -> str:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
+    if args.rename and args.to != "state-dict":
+        raise UsageError(
+            f"--rename is only for --to state-dict.\nRemove it: {args.to} has its names."
+        )
+    if args.to == "state-dict" and (args.tokenizer_type or args.drop_padded_vocab):
+        flag = "--tokenizer-type" if args.tokenizer_type else "--drop-padded-vocab"
+        raise UsageError(f"--to state-dict has no use for {flag}.\nRemove it.")
     for flag in _V25_FLAGS:
         if args.to != "v2.5" and getattr(args, _attribute(flag)) is not None:
             raise UsageError(

@@ -4,6 +4,7 @@ from megatron.training.data import build_train_valid_test_data_iterators, cyclic
 from megatron.training.evaluation import evaluate, evaluate_and_print_results
 from megatron.training.log import print_datetime, training_log
 from megatron.training.loop import pretrain, train
+from megatron.training.prediction import predict
 from megatron.training.rate import get_learning_rate_scheduler, update_train_iters
 from megatron.training.saves import save_checkpoint_and_time
 from megatron.training.setup import get_model, setup_model_and_optimizer
@@ -16,6 +17,7 @@ __all__ = [
     "evaluate_and_print_results",
     "get_learning_rate_scheduler",
     "get_model",
+    "predict",
     "pretrain",
     "print_datetime",
     "save_checkpoint_and_time",

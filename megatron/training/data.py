@@ -1,13 +1,15 @@
 """From the job's data sets to this rank's iterators, positioned where the run is."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import ConcatDataset, Dataset
+from torch.utils.data import ConcatDataset
 
 from megatron import device, mpu
+from megatron.data._epochs import GO_THROUGH_AGAIN, Epochs, Seeded, Stream
 from megatron.data.blendable_dataset import BlendableDataset
 from megatron.data.data_samplers import build_pretraining_data_loader
 from megatron.data.mix import Mix
@@ -15,16 +17,16 @@ from megatron.data.sources import members_of
 from megatron.distributed.collectives import max_over_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_own_args
+from megatron.mpu.random import derive_seed
 from megatron.training.data_requests import (
     DatasetProvider,
     datasets_for_run,
+    goes_in_epochs,
     samples_per_epoch,
     set_length_in_epochs,
     train_samples_needed,
 )
 from megatron.training.fixed_samples import BlendedSamples, FixedSamples
-
-_REMEDY = "Shorten the run, or use --dataloader-type cyclic to go through the data again."
 
 
 def cyclic_iter(iter: Iterable[Any]) -> Iterator[Any]:
@@ -56,7 +58,8 @@ def build_train_valid_test_data_iterators(
     iterators: list[Iterator[Any] | None] = [None, None, None]
     if mpu.get_tensor_model_parallel_rank() == 0:
         train, valid, test = datasets_for_run(build_train_valid_test_datasets_provider)
-        iterators = [_train(train), _valid(valid), _by_dataset(_evaluation(test, consumed=0), test)]
+        tests = _by_dataset(_evaluation(test, "test", consumed=0), test)
+        iterators = [_train(train), _valid(valid), tests]
 
     present = torch.tensor([int(it is not None) for it in iterators], device=device.current())
     source = mpu.get_tensor_model_parallel_src_rank()
@@ -66,37 +69,67 @@ def build_train_valid_test_data_iterators(
 
 
 def _train(dataset: Any) -> Iterator[Any] | None:
-    args = get_args()
+    args = get_own_args()
     if dataset is None:
         return None
     consumed, workers = args.consumed_train_samples, _workers(dataset)
-    if args.dataloader_type == "cyclic" and not isinstance(dataset, Mix):
+    is_cyclic = args.dataloader_type == "cyclic"
+    if is_cyclic and not isinstance(dataset, Mix | Stream):
         return cyclic_iter(_loader(dataset, consumed, workers))
+    if not _is_ours(dataset):
+        repeats = is_cyclic or goes_in_epochs(args)
+        dataset = _seeded(_in_epochs(dataset) if repeats else dataset, "train")
+    elif args.shuffle_each_epoch:
+        raise UsageError(
+            "--shuffle-each-epoch is for a script's own data, and this package's data sets are "
+            "shuffled already.\nRemove the flag."
+        )
     needed = train_samples_needed(args)
     if len(dataset) < needed and args.exit_interval is None and args.exit_duration_in_mins is None:
         raise UsageError(
-            f"the train data has {len(dataset):,} samples, and the run needs {needed:,}.\n{_REMEDY}"
+            f"the train data has {len(dataset):,} samples, and the run needs {needed:,}.\n"
+            + GO_THROUGH_AGAIN
         )
     return _single_pass(dataset, consumed, workers)
+
+
+def _in_epochs(dataset: Any) -> Any:
+    args = get_own_args()
+    if isinstance(dataset, Stream):
+        buffer = args.shuffle_buffer_size if args.shuffle_each_epoch else None
+        return replace(dataset, repeats=True, shuffle_buffer=buffer)
+    return Epochs(dataset, args.seed if args.shuffle_each_epoch else None)
+
+
+def _seeded(dataset: Any, purpose: str) -> Seeded:
+    return Seeded(dataset, derive_seed(get_args().seed, "data", purpose))
+
+
+def fixed_samples_of(dataset: Any, purpose: str, limit: int | None = None) -> FixedSamples:
+    """The first `limit` samples, or all."""
+    count = dataset.count(limit) if isinstance(dataset, Stream) else len(dataset)
+    if not count:
+        raise UsageError(f"the {purpose} data has no sample.\nGive None for data that is missing.")
+    source = dataset if _is_ours(dataset) else _seeded(dataset, purpose)
+    return FixedSamples(source, min(count, limit or count), _workers(dataset))
 
 
 def _valid(dataset: Any) -> Iterator[Any] | None:
     args = get_own_args()
     if dataset is not None and args.full_validation:
-        whole = _one_epoch(dataset)
-        return _by_dataset(FixedSamples(whole, len(whole), _workers(dataset)), dataset, whole=True)
+        return _by_dataset(fixed_samples_of(_one_epoch(dataset), "valid"), dataset, whole=True)
     # These compare one validation with the next, so both must read the same samples.
     is_plateau = args.lr_decay_style == "plateau"
     compares = "--save-best" if args.save_best else is_plateau and "--lr-decay-style plateau"
     if dataset is not None and compares and args.eval_iters:
-        count = min(len(dataset), args.eval_iters * args.global_batch_size)
-        return _by_dataset(FixedSamples(dataset, count, _workers(dataset)), dataset)
+        limit = args.eval_iters * args.global_batch_size
+        return _by_dataset(fixed_samples_of(dataset, "valid", limit), dataset)
     if compares:
         raise UsageError(
             f"{compares} needs a validation loss, and this run has none.\n"
             "Give validation a share of --split, and --eval-iters above 0."
         )
-    return _by_dataset(_evaluation(dataset, args.consumed_valid_samples), dataset)
+    return _by_dataset(_evaluation(dataset, "valid", args.consumed_valid_samples), dataset)
 
 
 def _one_epoch(dataset: Any) -> Any:
@@ -122,25 +155,32 @@ def _by_dataset(
         name = str(member.data_prefix)
         while name in parts:  # a data set may be in a blend twice
             name += "'"
-        parts[name] = FixedSamples(_Repeated(epoch), count, workers=0)
+        parts[name] = FixedSamples(Epochs(epoch), count, workers=0)
     return BlendedSamples(blend, parts, whole)
 
 
-def _evaluation(dataset: Any, consumed: int) -> Iterator[Any] | None:
+def _evaluation(dataset: Any, purpose: str, consumed: int) -> Iterator[Any] | None:
     args = get_args()
     if dataset is None or not args.eval_iters:
         return None
-    if args.dataloader_type == "cyclic":
-        return cyclic_iter(_loader(dataset, consumed, _workers(dataset)))
-    return _lazily(_loader(_Repeated(dataset), consumed, _workers(dataset)))
+    workers = _workers(dataset)
+    if args.dataloader_type == "cyclic" and not isinstance(dataset, Stream):
+        return cyclic_iter(_loader(dataset, consumed, workers))
+    # It starts over at its end, which a run that was made longer reaches.
+    endless = replace(dataset, repeats=True) if isinstance(dataset, Stream) else Epochs(dataset)
+    source = endless if _is_ours(dataset) else _seeded(endless, purpose)
+    return _lazily(_loader(source, consumed, workers, "single"))
 
 
 def _workers(dataset: Any) -> int:
     """On CPU, our own data sets are read in the training process.
 
     A sample takes microseconds, and a forked worker would pin the pages of the model as they were
-    at the fork, which soon doubles the memory in use.
+    at the fork, which soon doubles the memory in use. So is a stream, which each worker would
+    have to read whole.
     """
+    if isinstance(dataset, Stream):
+        return 0
     return 0 if _is_ours(dataset) and not device.is_accelerator() else get_args().num_workers
 
 
@@ -164,17 +204,6 @@ def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
 
 def _single_pass(dataset: Any, consumed: int, workers: int) -> Iterator[Any]:
     yield from _loader(dataset, consumed, workers, "single")
-    raise UsageError(f"the train data is used up after {len(dataset):,} samples.\n{_REMEDY}")
-
-
-class _Repeated(Dataset[Any]):
-    """Evaluation data that starts over at its end, which a run that was made longer reaches."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def __len__(self) -> int:
-        return 2**62 if len(self.dataset) else 0
-
-    def __getitem__(self, index: int) -> Any:
-        return self.dataset[index % len(self.dataset)]
+    raise UsageError(
+        f"the train data is used up after {len(dataset):,} samples.\n{GO_THROUGH_AGAIN}"
+    )

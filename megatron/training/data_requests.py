@@ -19,6 +19,7 @@ from megatron.checkpointing.position import samples_requested, warn_of_another_o
 from megatron.console import print_rank_0
 from megatron.data._cache import indexes_put_off
 from megatron.data._data_path import parse_data_path, request_of
+from megatron.data._epochs import Stream, by_position
 from megatron.data._position import Entry, Position, Shuffle
 from megatron.data.blendable_dataset import BlendableDataset, normalized_weights
 from megatron.data.mix import Mix, Share, first_position, later_seed
@@ -39,6 +40,11 @@ def train_samples_needed(args: Namespace) -> int:
     return args.train_samples - args.global_batch_size + 1  # only whole steps are taken
 
 
+def goes_in_epochs(args: Namespace) -> bool:
+    """Whether a job's own train data starts over at its end."""
+    return args.train_epochs is not None or args.shuffle_each_epoch
+
+
 def samples_per_epoch(provider: DatasetProvider) -> int:
     """Of the train data. An epoch of a blend has as many samples as its data sets together."""
     with indexes_put_off():
@@ -48,6 +54,9 @@ def samples_per_epoch(provider: DatasetProvider) -> int:
 def _epoch_of(train: Any) -> int:
     if train is None:
         raise UsageError("--train-epochs needs train data, and there is none.\nCheck --split.")
+    if isinstance(train, Stream):
+        print_rank_0("> counting the samples of an epoch")
+        return train.count()
     if not members_of(train):
         return len(train)
     return sum(share.per_epoch for share in _estimated_shares(train, 0, 0) if share.weight)
@@ -69,7 +78,14 @@ def set_length_in_epochs(epoch: int) -> None:
 
 def datasets_for_run(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     with indexes_put_off():
-        return _datasets(provider)
+        return _without_training(provider) if get_own_args().skip_train else _datasets(provider)
+
+
+def _without_training(provider: DatasetProvider) -> tuple[Any, Any, Any]:
+    args = get_own_args()
+    samples = args.eval_iters * args.global_batch_size
+    _, valid, test = _provide(provider, [0, max(samples, args.full_validation), samples], args.seed)
+    return None, valid, test
 
 
 def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
@@ -103,7 +119,7 @@ def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
         warn_of_another_order("the train data, its split or its weights")
     if is_ours:
         _print_shares(_estimated_shares(train, consumed, end))
-    if train is not None and in_order:
+    if train is not None and in_order and (is_ours or not goes_in_epochs(args)):
         train = _extended(provider, train, max(wanted[0], train_samples_needed(args)))
     return train, valid, test
 
@@ -234,4 +250,5 @@ def _provide(provider: DatasetProvider, request: list[int], seed: int) -> Sequen
             "the data set provider must return three data sets: train, valid and test.\n"
             "Give None for one that there is not."
         )
-    return datasets
+    names = ("train", "valid", "test")
+    return [by_position(data, name, seed) for data, name in zip(datasets, names, strict=True)]

@@ -1,15 +1,16 @@
 """Validation and test passes."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from megatron.console import print_rank_0, print_rank_last
-from megatron.distributed.losses import Logged, average_logged
+from megatron.distributed.losses import Logged, average_logged, kind_of
 from megatron.global_vars import (
     get_args,
     get_current_global_batch_size,
@@ -31,7 +32,12 @@ def evaluate(
 
     The validation data of `--save-best` and `--full-validation` is instead read whole.
     """
-    return average_logged(_forward_passes(forward_step_func, data_iterator, model, verbose))
+    return average_logged(_forward_passes(forward_step_func, data_iterator, model, verbose).logged)
+
+
+class _Passes(NamedTuple):
+    logged: list[Logged]
+    samples: int
 
 
 def _forward_passes(
@@ -39,13 +45,13 @@ def _forward_passes(
     data_iterator: Any,
     model: Sequence[nn.Module],
     verbose: bool = False,
-) -> list[Logged]:
+) -> _Passes:
     args, batch_size = get_args(), get_current_global_batch_size()
     fixed = fixed_samples.rewind(data_iterator)
     steps = args.eval_iters if fixed is None else -(-fixed // batch_size)
     forward_backward = get_forward_backward_func()
     logged = []
-    with _evaluating(model):
+    with evaluating(model):
         for step in range(1, steps + 1):
             if verbose and step % args.log_interval == 0:
                 print_rank_0(f"Evaluating iter {step}/{steps}")
@@ -53,11 +59,13 @@ def _forward_passes(
                 forward_step_func, data_iterator, model, None, None, forward_only=True
             )
             args.consumed_valid_samples += batch_size if fixed is None else 0
-    return logged if fixed is None else fixed_samples.weigh(logged, fixed)
+    if fixed is None:
+        return _Passes(logged, steps * batch_size)
+    return _Passes(fixed_samples.weigh(logged, fixed), fixed)
 
 
 @contextmanager
-def _evaluating(model: Sequence[nn.Module]) -> Iterator[None]:
+def evaluating(model: Sequence[nn.Module]) -> Iterator[None]:
     """Dropout is off inside, and the time spent counts towards no training step."""
     for chunk in model:
         chunk.eval()
@@ -81,28 +89,30 @@ def evaluate_and_print_results(
 ) -> dict[str, float]:
     """Evaluate, log the result, and on the last stage return it. `kind` is `valid` or `test`."""
     args = get_args()
-    position = args.consumed_valid_samples
+    position, start = args.consumed_valid_samples, time.perf_counter()
     parts, parts_are_all = fixed_samples.parts_of(data_iterator)
     passes = {name: _forward_passes(forward_step_func, part, model) for name, part in parts.items()}
+    losses = {name: main_loss(_floats(each.logged)) for name, each in passes.items()}
+    samples = sum(each.samples for each in passes.values())
     if parts_are_all:
-        means = average_logged(list(chain.from_iterable(passes.values())))
+        values = _floats(list(chain.from_iterable(each.logged for each in passes.values())))
     else:
-        means = evaluate(forward_step_func, data_iterator, model, verbose)
+        whole = _forward_passes(forward_step_func, data_iterator, model, verbose)
+        values, samples = _floats(whole.logged), samples + whole.samples
+    seconds = time.perf_counter() - start
     if kind == "test":
         args.consumed_valid_samples = position  # a resumed run goes on validating from there
-    values = _floats(means)
-    losses = {name: main_loss(_floats(average_logged(logged))) for name, logged in passes.items()}
 
     line = f" validation loss at {prefix} | "
     tag = "validation" if kind == "valid" else kind
     for name, value in values.items():
         line += f"{name} value: {value:.6E} | "
         write_scalars({f"{name} {tag}": value}, iteration)
-        if name.endswith(" accuracy"):  # which is no loss
-            continue
-        line += f"{name} PPL: {_perplexity(value):.6E} | "
-        if args.log_validation_ppl_to_tensorboard:
-            write_scalars({f"{name} {tag} ppl": _perplexity(value)}, iteration)
+        if _has_perplexity(name):
+            line += f"{name} PPL: {_perplexity(value):.6E} | "
+            if args.log_validation_ppl_to_tensorboard:
+                write_scalars({f"{name} {tag} ppl": _perplexity(value)}, iteration)
+    line += f"time (s): {seconds:.2f} | samples/s: {samples / seconds:.1f} | "
     rule = "-" * (len(line) + 1)
     for name, loss in losses.items():
         line += f"\n   {name} | loss {loss:.6E} | perplexity {_perplexity(loss):.6E} |"
@@ -112,12 +122,19 @@ def evaluate_and_print_results(
     if (metrics := get_metrics_file()) is not None:
         loss = main_loss(values)
         record = {"iteration": iteration, "loss": loss, "perplexity": _perplexity(loss)}
+        record |= {"seconds": seconds, "samples_per_second": samples / seconds}
         metrics.write(kind, record, values | {f"loss/{name}": x for name, x in losses.items()})
     return values
 
 
-def _floats(means: dict[str, Tensor]) -> dict[str, float]:
-    return {name: float(mean) for name, mean in means.items()}
+def _floats(logged: list[Logged]) -> dict[str, float]:
+    return {name: float(value) for name, value in average_logged(logged).items()}
+
+
+def _has_perplexity(name: str) -> bool:
+    """v2.5 printed one for all that a script logged, and its scripts all have a --seq-length."""
+    is_plain_loss = kind_of(name) is None and not name.endswith(" accuracy")
+    return name == "lm loss" or (is_plain_loss and get_args().seq_length is not None)
 
 
 def _perplexity(loss: float) -> float:

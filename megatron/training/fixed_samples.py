@@ -29,8 +29,8 @@ class FixedSamples(Iterator[Any]):
 
     def rewind(self) -> None:
         turns = -(-self.count // get_current_global_batch_size()) * get_num_microbatches()
-        filler = [0] * get_args().micro_batch_size
-        microbatches = [list(_entries(turn, self.count)) or filler for turn in range(turns)]
+        filler = [self.count - 1] * get_args().micro_batch_size
+        microbatches = [list(entries_of(turn, self.count)) or filler for turn in range(turns)]
         self._batches = iter(make_loader(self.dataset, microbatches, self.workers, get_args().seed))
 
 
@@ -80,13 +80,13 @@ def weigh(microbatches: Sequence[Logged], count: int) -> list[Logged]:
     """Let each microbatch count by its real samples, unless the job has weighted it itself."""
     weighted = []
     for turn, logged in enumerate(microbatches):
-        samples = len(_entries(turn, count))
+        samples = len(entries_of(turn, count))
         by_job = torch.is_tensor(logged.weight) and samples > 0
-        weighted.append(logged if by_job else Logged(logged, samples))
+        weighted.append(logged if by_job else Logged(logged if samples else {}, samples))
     return weighted
 
 
-def _entries(turn: int, count: int) -> range:
+def entries_of(turn: int, count: int) -> range:
     """What this rank's microbatch number `turn` holds."""
     size = get_args().micro_batch_size
     start = (turn * mpu.get_data_parallel_world_size() + mpu.get_data_parallel_rank()) * size

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from megatron import device
 from megatron.console import print_rank_0, print_rank_last
+from megatron.distributed.losses import kind_of
 from megatron.global_vars import (
     get_args,
     get_current_global_batch_size,
@@ -48,7 +49,7 @@ class _Interval:
     samples: int = 0
     skipped: int = 0
     not_finite: int = 0
-    sums: dict[str, float] = field(default_factory=dict)
+    values: dict[str, list[float]] = field(default_factory=dict)
 
     def add(self, values: Mapping[str, float], skipped: bool) -> None:
         self.steps += 1
@@ -57,10 +58,15 @@ class _Interval:
             self.skipped += 1
             self.not_finite += not all(map(math.isfinite, values.values()))
         else:
-            self.sums |= {name: self.sums.get(name, 0.0) + value for name, value in values.items()}
+            for name, value in values.items():
+                self.values.setdefault(name, []).append(value)
 
-    def means(self) -> dict[str, float]:
-        return {name: total / (self.steps - self.skipped) for name, total in self.sums.items()}
+    def summary(self) -> dict[str, float]:
+        """The mean of the steps' values, or for a maximum the largest."""
+        return {
+            name: max(each) if kind_of(name) == "maximum" else sum(each) / len(each)
+            for name, each in self.values.items()
+        }
 
 
 def training_log(
@@ -108,7 +114,7 @@ def training_log(
         f"elapsed time per iteration (ms): {1000 * seconds / interval.steps:.1f}",
         f"learning rate: {learning_rate:.3E}",
         f"global batch size: {get_current_global_batch_size():5d}",
-        *(f"{name}: {mean:.6E}" for name, mean in interval.means().items()),
+        *(f"{name}: {mean:.6E}" for name, mean in interval.summary().items()),
         f"loss scale: {loss_scale:.1f}",
         grad_norm is not None and f"grad norm: {grad_norm:.3f}",
         num_zeros_in_grad is not None and f"num zeros: {num_zeros_in_grad:.1f}",

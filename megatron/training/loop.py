@@ -1,11 +1,15 @@
 """A whole run, and its loop of steps."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from torch import nn
 
 from megatron import stopping
 from megatron.arguments import check_training_args
 from megatron.arguments.parser import ExtraArgsProvider
+from megatron.checkpointing.loading import load_weights
 from megatron.checkpointing.saving import claim_save_folder
 from megatron.console import print_rank_0
 from megatron.distributed import wait_for_weights
@@ -26,10 +30,11 @@ from megatron.training.data_requests import DatasetProvider
 from megatron.training.evaluation import evaluate_and_print_results
 from megatron.training.log import print_datetime
 from megatron.training.progress import Progress
+from megatron.training.providers import ModelProvider
 from megatron.training.rate import follow_validation
 from megatron.training.recipes import with_recipes
 from megatron.training.saves import Saves, finish
-from megatron.training.setup import ModelProvider, setup_model_and_optimizer
+from megatron.training.setup import get_model, setup_model_and_optimizer
 from megatron.training.step import train_step
 
 
@@ -39,17 +44,22 @@ def pretrain(
     forward_step_func: ForwardStepFunc,
     extra_args_provider: ExtraArgsProvider | None = None,
     args_defaults: Mapping[str, Any] = {},
-) -> None:
+) -> Sequence[nn.Module]:
     """Initialize, build the model and the data, train, validate, save and test.
 
     - `train_valid_test_dataset_provider(sample_counts)` returns three data sets, or None for any.
-    - `model_provider(pre_process, post_process)` returns the current stage's module.
+    - `model_provider(pre_process, post_process)` returns the current stage's module. One that
+      returns a `PipelineStage` needs no parameters.
     - `forward_step_func(data_iterator, model)` returns `(output, loss_func)`, and on the last stage
       `loss_func(output)` returns `(loss, logged)` or `(loss, weight, logged)`.
+
+    It returns this rank's chunks of the model, as `predict` takes them.
     """
     if finish_lazy_init := initialize_megatron(extra_args_provider, args_defaults):
         finish_lazy_init()
     args, timers = get_args(), get_timers()
+    if get_own_args().skip_train:
+        return _only_evaluate(train_valid_test_dataset_provider, model_provider, forward_step_func)
     count_epochs(train_valid_test_dataset_provider)
     check_training_args(args)
     claim_save_folder()
@@ -86,6 +96,28 @@ def pretrain(
             when, forward_step_func, test_data, model, iteration, True, kind="test"
         )
     finish()
+    return model
+
+
+def _only_evaluate(
+    dataset_provider: DatasetProvider, model_provider: ModelProvider, forward_step: ForwardStepFunc
+) -> Sequence[nn.Module]:
+    args = get_args()
+    model = get_model(model_provider)
+    args.iteration = load_weights(model) if args.load else 0
+    if not args.load:
+        print_rank_0("note: without --load, this evaluates the weights that the script makes.")
+    forward_step = with_recipes(forward_step)
+    update_num_microbatches(sys.maxsize)  # past any ramp of the batch size
+    _, valid_data, test_data = _iterators(dataset_provider, len(model))
+    if args.do_valid:
+        _evaluate(forward_step, valid_data, model, args.iteration)
+    if args.do_test:
+        _evaluate(forward_step, test_data, model, args.iteration, "test")
+    if not (args.do_valid or args.do_test):
+        print_rank_0("note: there is no validation or test data, or --eval-iters is 0.")
+    finish()
+    return model
 
 
 def _warn_if_idle(lr_scheduler: Any) -> None:

@@ -1,9 +1,6 @@
 """Building the model, the optimizer and the learning-rate schedule."""
 
-import inspect
 from argparse import Namespace
-from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -17,18 +14,22 @@ from megatron.distributed import tie_across_stages
 from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_own_args, get_timers
 from megatron.learning_rates import AnnealingLR
-from megatron.model import DistributedDataParallel, Float16Module
+from megatron.model import DistributedDataParallel, Float16Module, PipelineStage
 from megatron.model.compiling import compile_layers
 from megatron.model.transformer import ParallelTransformer
 from megatron.mpu import groups
-from megatron.mpu.deferred import build_deferred
 from megatron.mpu.placements import is_first_among_replicas, placement_of
 from megatron.optimizer import MegatronOptimizer, get_megatron_optimizer
+from megatron.training.providers import ModelProvider, build_chunks
 from megatron.training.rate import get_learning_rate_scheduler
 from megatron.training.recipes import prepare_chunks
 from megatron.utils import ALL_WRAPPERS, unwrap_model
 
-ModelProvider = Callable[..., nn.Module]
+_OUR_MODULES_FLAGS = {
+    "pipeline_layers": "return a PipelineStage from the model provider",
+    "sequence_parallel": "build the model with get_language_model()",
+    "recompute_granularity": "give `full` and return a PipelineStage from the model provider",
+}
 
 
 def setup_model_and_optimizer(
@@ -50,11 +51,7 @@ def setup_model_and_optimizer(
 def get_model(model_provider_func: ModelProvider) -> list[DistributedDataParallel]:
     """This rank's chunks, on the device and wrapped for the run's precision and its replicas."""
     args = get_own_args()
-    chunks = []
-    for chunk in range(args.virtual_pipeline_model_parallel_size or 1):
-        groups.select_chunk(chunk)
-        build = partial(_provide, model_provider_func)
-        chunks.append(_on_device(build_deferred(build) if args.use_torch_fsdp2 else build()))
+    chunks = [_on_device(chunk) for chunk in build_chunks(model_provider_func)]
     for parameter in nn.ModuleList(chunks).parameters():
         mpu.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     _check_options_apply(args, chunks[0])
@@ -75,55 +72,25 @@ def _on_device(module: nn.Module) -> nn.Module:
 
 
 def _check_options_apply(args: Namespace, chunk: nn.Module) -> None:
-    """Some flags act only on our transformer, which a script's own model need not contain."""
-    transformer = next((m for m in chunk.modules() if isinstance(m, ParallelTransformer)), None)
-    stages = groups.get_num_stages()
-    if transformer is not None:
-        if stages > 1:
-            print_rank_0(f"> layers on each stage: {','.join(map(str, transformer.layer_counts))}")
+    """Some flags act only on our own modules, which a script's model need not contain."""
+    stages, name = groups.get_num_stages(), type(chunk).__name__
+    ours = [m for m in chunk.modules() if isinstance(m, ParallelTransformer | PipelineStage)]
+    if ours and stages > 1:
+        print_rank_0(f"> layers on each stage: {','.join(map(str, ours[0].layer_counts))}")
+    if any(isinstance(module, ParallelTransformer) for module in ours):
         return
-    name = type(chunk).__name__
-    for dest in ("pipeline_layers", "sequence_parallel", "recompute_granularity"):
+    for dest, remedy in _OUR_MODULES_FLAGS.items():
         # A model that acts on such a flag itself says so, with an attribute of that name.
         if getattr(args, dest) and not any(getattr(m, dest, None) for m in chunk.modules()):
             raise UsageError(
                 f"{spell(dest)} acts on this package's transformer, and {name} has none.\n"
-                "Remove the flag, or build the model with get_language_model()."
+                f"Remove the flag, or {remedy}."
             )
-    if args.num_layers % stages and not args.pipeline_layers:
+    if not ours and (args.num_layers or 0) % stages and not args.pipeline_layers:
         raise UsageError(
             f"--num-layers {args.num_layers} is not divisible by the {stages} stages, and {name} "
             "shares out its layers itself.\nChoose a number of stages that divides them."
         )
-
-
-def _provide(provider: ModelProvider) -> nn.Module:
-    pipelined = mpu.get_pipeline_model_parallel_world_size() > 1
-    ends = {
-        "pre_process": mpu.is_pipeline_first_stage(),
-        "post_process": mpu.is_pipeline_last_stage(),
-    }
-    try:
-        inspect.signature(provider).bind(**ends)
-    except TypeError:
-        if pipelined:
-            raise UsageError(
-                "with a pipeline, the model provider must take pre_process and post_process.\n"
-                "They say whether the chunk to build is the first and the last stage."
-            ) from None
-        ends = {}
-    module = provider(**ends)
-    if not isinstance(module, nn.Module):
-        raise UsageError(
-            f"the model provider returned {type(module).__name__}.\n"
-            "It must return one torch.nn.Module."
-        )
-    if pipelined and not hasattr(module, "set_input_tensor"):
-        raise UsageError(
-            f"with a pipeline, {type(module).__name__} needs a method set_input_tensor(tensor).\n"
-            "It is handed the previous stage's output before each forward pass."
-        )
-    return module
 
 
 def _count_parameters(chunks: list[nn.Module]) -> int:

@@ -3,18 +3,20 @@
 from argparse import Namespace
 
 from megatron.arguments import own_args
+from megatron.model.sizes import missing_sizes
 
 
 def flops_per_token(args: Namespace) -> float | None:
     """The matrix products of a forward and a backward pass through the model of `args`.
 
     GPT's attention counts with its causal half, and BERT's head at the masked positions. Padding
-    counts, and recomputation does not. None without a vocabulary, since the model is then not ours.
+    counts, and recomputation does not. None for a model that is not ours.
     """
     args = own_args(args)
     vocab = args.trained_vocab_size or args.padded_vocab_size
     kind = getattr(args, "model_kind", "gpt")
-    if vocab is None or kind == "biencoder":  # whose towers have lengths of the script's choosing
+    # The towers of a biencoder have lengths of the script's choosing.
+    if vocab is None or missing_sizes(args) or kind == "biencoder":
         return None
     attention_width = args.num_attention_heads * args.kv_channels
     groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
@@ -30,8 +32,8 @@ def flops_per_token(args: Namespace) -> float | None:
 
 def speed_fields(args: Namespace, samples_per_second: float, iteration: int) -> list[str]:
     """The fields that the progress line has beyond v2.5's."""
-    tokens_per_second = samples_per_second * args.seq_length
-    fields = [f"tokens/s: {tokens_per_second:.1f}"]
+    tokens_per_second = samples_per_second * (args.seq_length or 1)
+    fields = [f"{'tokens' if args.seq_length else 'samples'}/s: {tokens_per_second:.1f}"]
     if (flops := flops_per_token(args)) is not None:
         fields.append(f"TFLOP/s per rank: {flops * tokens_per_second / args.world_size / 1e12:.4g}")
     if args.train_samples is None:

@@ -5,7 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron.errors import UsageError
-from megatron.pipeline.partition import Costs, balanced_counts, given_counts, stage_layers
+from megatron.pipeline.partition import (
+    Costs,
+    balanced_counts,
+    balanced_cuts,
+    given_counts,
+    stage_layers,
+)
 
 
 def heaviest_rank(counts, ranks, costs):
@@ -38,3 +44,16 @@ def test_the_rest_is_shared_out(asked, given):
 def test_counts_must_add_up(asked):
     with pytest.raises(UsageError, match="the model has 12"):
         given_counts(12, asked)
+
+
+@given(st.lists(st.integers(1, 9), max_size=5), st.integers(1, 3), *[st.integers(0, 20)] * 2)
+def test_no_cut_of_unequal_layers_is_better_than_the_balanced_one(costs, stages, before, after):
+    def heaviest(counts):
+        loads = [sum(costs[n] for n in stage_layers(counts, stage)) for stage in range(stages)]
+        loads[0] += before
+        loads[-1] += after
+        return max(loads)
+
+    splits = [c for c in product(range(len(costs) + 1), repeat=stages) if sum(c) == len(costs)]
+    chosen = balanced_cuts(costs, stages, before, after)
+    assert chosen in splits and heaviest(chosen) == min(map(heaviest, splits))

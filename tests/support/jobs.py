@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import pretrain_gpt
-from megatron import initialize_megatron
+from megatron import initialize_megatron, mpu
 from megatron.checkpointing.contents import model_pieces
 from megatron.training import pretrain
 from tests.support.paths import REFERENCE
@@ -127,7 +127,8 @@ def _pretrain(
     chunks, gradients, step = [], [], MegatronOptimizer.step
 
     def provide(pre_process, post_process):
-        chunks.append(model(pre_process=pre_process, post_process=post_process))
+        number = mpu.get_virtual_pipeline_model_parallel_rank() or 0
+        chunks[number:] = [model(pre_process=pre_process, post_process=post_process)]
         return chunks[-1]
 
     def record_and_step(optimizer):

@@ -18,13 +18,13 @@ from megatron.arguments.flag import (
 MODEL = Group(
     "Model",
     (
-        integer("--num-layers", None, "Transformer layers, over all pipeline stages. Required."),
-        integer("--hidden-size", None, "Features per token between the layers. Required."),
-        integer("--num-attention-heads", None, "Attention heads per layer. Required."),
+        integer("--num-layers", None, "Transformer layers, over all pipeline stages."),
+        integer("--hidden-size", None, "Features per token between the layers."),
+        integer("--num-attention-heads", None, "Attention heads per layer."),
         integer(
             "--max-position-embeddings",
             None,
-            "The longest sequence that the model has positions for. Required.",
+            "The longest sequence that the model has positions for.",
         ),
         integer(
             "--ffn-hidden-size",

@@ -18,12 +18,12 @@ TRAINING = Group(
     "Training",
     (
         integer(
-            "--micro-batch-size", None, "Sequences that go through the model together. Required."
+            "--micro-batch-size", None, "Samples that go through the model together. Required."
         ),
         integer(
             "--global-batch-size",
             None,
-            "Sequences per step, summed over microbatches and data-parallel ranks. "
+            "Samples per step, summed over microbatches and data-parallel ranks. "
             "If unset, --micro-batch-size x the data-parallel size.",
         ),
         value(
@@ -47,6 +47,27 @@ TRAINING = Group(
                 "Train for as many whole steps as fit in X passes over the train data. A pass over "
                 "a blend has as many samples as its data sets together.",
                 POSITIVE,
+            )
+        ),
+        new(
+            switch(
+                "--shuffle-each-epoch",
+                "Go through a script's own train data again and again, each time in an order that "
+                "depends only on --seed and the epoch.",
+            )
+        ),
+        new(
+            integer(
+                "--shuffle-buffer-size",
+                10000,
+                "Train data that can only be iterated is shuffled through a buffer of N samples.",
+            )
+        ),
+        new(
+            switch(
+                "--skip-train",
+                "Only evaluate the weights in --load, on the validation and the test data. Nothing "
+                "is saved, and neither --lr nor a length is needed.",
             )
         ),
         new(

@@ -24,7 +24,15 @@ FILE_BYTES = 5 * 10**9
 """The most that one written file holds, unless a single tensor is larger."""
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()} | {
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.complex64: "C64",
+}
 _LARGEST_HEADER = 10**8
 
 
@@ -111,19 +119,19 @@ def write_tensors(folder: Path, tensors: Sequence[PendingTensor]) -> None:
             groups.append([])
         groups[-1].append(tensor)
     if len(groups) == 1:
-        _write_file(folder / SINGLE_FILE, tensors)
+        write_file(folder / SINGLE_FILE, tensors)
         return
     places: dict[str, str] = {}
     for number, group in enumerate(groups, start=1):
         name = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        _write_file(folder / name, group)
+        write_file(folder / name, group)
         places |= {tensor.name: name for tensor in group}
     index = {"metadata": {"total_size": sum(t.nbytes for t in tensors)}, "weight_map": places}
     with synced_file(folder / INDEX) as stream:
         stream.write(json.dumps(index, indent=2).encode())
 
 
-def _write_file(path: Path, tensors: Sequence[PendingTensor]) -> None:
+def write_file(path: Path, tensors: Sequence[PendingTensor]) -> None:
     # The format allows no padding. Putting the widest elements first keeps every tensor aligned.
     tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}

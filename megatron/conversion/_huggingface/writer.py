@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.arguments.check_flags import MODEL_SIZES
 from megatron.conversion._architecture import effective_architecture, name_mismatch
 from megatron.conversion._contents import EMBEDDINGS, OUTPUT_BIAS, Contents
 from megatron.conversion._huggingface.config import CONFIG, write_config
@@ -22,11 +21,12 @@ from megatron.conversion._tokenizer import carried_tokenizer
 from megatron.conversion._v25.model import v25_sizes
 from megatron.errors import UsageError
 from megatron.model.kinds import flags_of_tensors, model_kind
+from megatron.model.sizes import MODEL_SIZES
 from megatron.placement import Placement
 from megatron.storage.files import synced_file
 
 _SIZES = (*MODEL_SIZES, "ffn_hidden_size", "kv_channels")
-_REMEDY = "Only GPTModel and BertModel can be exported; keep this model in the megatron format."
+_REMEDY = "Only GPTModel and BertModel have that form. Export this one with --to state-dict."
 
 
 class HuggingFaceWriter:

@@ -1,0 +1,211 @@
+"""Cutting a plain module, given as its sequence of blocks, into pipeline stages."""
+
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from megatron import device, mpu
+from megatron.errors import UsageError
+from megatron.fallback import global_args
+from megatron.model.blocks import Block, Keywords, as_module
+from megatron.model.materializing import materialize
+from megatron.mpu import groups
+from megatron.mpu.placements import aliases_in
+from megatron.mpu.random import draw_seed, host_generators_seeded
+from megatron.pipeline.messages import Message
+from megatron.pipeline.partition import REST, balanced_cuts, given_counts, stage_layers
+
+
+class PipelineStage(nn.Module):
+    """The current stage's part of `model`, whose forward pass is `before`, `layers` and `after`.
+
+    `--pipeline-layers` shares out the `layers`. The first stage also runs `before`, and the last
+    `after`. A block is a module, or a function that uses no parameters, and gets what the one
+    before it returned, a tuple as several arguments.
+
+    Call it as `stage(*inputs, **shared)` on every stage. `inputs` go to the first block, and each
+    of `shared` to every block that has a parameter of its name.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Iterable[Block],
+        before: Iterable[Block] = (),
+        after: Iterable[Block] = (),
+    ) -> None:
+        super().__init__()
+        args = global_args()
+        assert args is not None, "call initialize_megatron() first"
+        first, middle, last = ([*map(as_module, blocks)] for blocks in (before, layers, after))
+        blocks, stage = [*first, *middle, *last], groups.get_stage()
+        self.layer_counts = _layer_counts(args, first, middle, last)
+        spans = _spans(self.layer_counts, len(first), len(last))
+        self._span, self._layers = spans[stage], range(len(first), len(first) + len(middle))
+        self._keywords = [Keywords(block) for block in blocks]
+        self._is_first = stage == 0
+        self._received: Message = None
+
+        # A flag counts as honoured where the model has an attribute of its name.
+        self.pipeline_layers = args.pipeline_layers
+        recomputes = args.checkpoint_activations or args.recompute_granularity == "full"
+        self.recompute_granularity = "full" if recomputes else None
+        self._recomputed_together = args.checkpoint_num_layers
+        self._distributes = args.distribute_checkpointed_activations
+
+        _check_parameters(model, blocks)
+        if len(spans) > 1 and vars(model).setdefault("_cut_for", stage) != stage:
+            raise UsageError(
+                "the model provider, which is called for each chunk of an interleaved pipeline, "
+                "has cut one model twice.\nBuild the model anew in each call."
+            )
+        self.blocks = nn.ModuleList(blocks[self._span.start : self._span.stop])
+        own = set(map(id, self.parameters()))
+        used = {id(p) for block in blocks for p in block.parameters()}
+        materialize(model, args.seed, unwanted=used - own)
+        _check_parameters(model, blocks)  # which `reset_parameters` may have replaced
+        self._take_names(model, blocks, spans, stage)
+
+    def _take_names(
+        self, model: nn.Module, blocks: Sequence[nn.Module], spans: Sequence[range], stage: int
+    ) -> None:
+        holders: dict[int, set[int]] = defaultdict(set)
+        for holder, span in enumerate(spans):
+            for tensor in chain(*(_stored(blocks[number]).values() for number in span)):
+                holders[id(tensor)].add(holder)
+        self.aliases, names = aliases_in(model), {}
+        self.spare = nn.Module()  # what the model stores and no block holds
+        for name, tensor in _stored(model).items():
+            if name in self.aliases:
+                continue
+            if id(tensor) not in holders and stage == 0:
+                self.spare.register_buffer(name.replace(".", "/"), spare := tensor.detach())
+                names[id(spare)] = name
+            elif tensor.requires_grad and stage not in holders[id(tensor)]:
+                tensor.register_hook(partial(_refuse_hidden_use, name))
+            names[id(tensor)] = name
+
+        own = _stored(self)
+        self.global_names = {name: names[id(tensor)] for name, tensor in own.items()}
+        self._tied = {self.global_names[n]: n for n, t in own.items() if len(holders[id(t)]) > 1}
+
+    def tied_tensors(self) -> dict[str, Tensor]:
+        """Those that other stages hold too, by their names in the whole model."""
+        slots = {name: own.rpartition(".") for name, own in self._tied.items()}
+        return {name: getattr(self.get_submodule(s[0]), s[2]) for name, s in slots.items()}
+
+    def own_layers(self) -> list[nn.Module]:
+        pairs = zip(self._span, self.blocks, strict=True)
+        return [block for number, block in pairs if number in self._layers]
+
+    def set_input_tensor(self, input_tensor: Message) -> None:
+        self._received = input_tensor
+
+    def forward(self, *inputs: Any, **shared: Any) -> Any:
+        self._check_shared(shared)
+        if self._is_first:
+            value: Any = inputs[0] if len(inputs) == 1 else inputs
+        else:
+            value, self._received = _writable(self._received), None
+        number = self._span.start
+        while number < self._span.stop:
+            if self.recompute_granularity and number in self._layers and torch.is_grad_enabled():
+                stop = min(number + self._recomputed_together, self._layers.stop, self._span.stop)
+                run = partial(self._run, range(number, stop), shared)
+                value = mpu.checkpoint(run, *_arguments(value), distribute=self._distributes)
+            else:
+                stop = number + 1
+                value = self._run(range(number, stop), shared, *_arguments(value))
+            number = stop
+        return value
+
+    def _run(self, numbers: range, shared: Mapping[str, Any], *arguments: Any) -> Any:
+        for number in numbers:
+            block = self.blocks[number - self._span.start]
+            # A seed for each block, so that its dropout is the same on every split.
+            seed = draw_seed(f"block {number}")
+            with host_generators_seeded(seed), device.seeded(seed):
+                value = block(*arguments, **self._keywords[number].choose(shared, len(arguments)))
+            arguments = _arguments(value)
+        return value
+
+    def _check_shared(self, shared: Mapping[str, Any]) -> None:
+        for name in shared:
+            if not any(keywords.takes(name) for keywords in self._keywords):
+                raise UsageError(
+                    f"the model was called with {name}=, and no block has a parameter of that "
+                    "name.\nName it as the blocks' forward() does."
+                )
+
+
+def _arguments(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _writable(message: Message) -> Any:
+    """Autograd lets no block change a leaf in place, as `ReLU(inplace=True)` would."""
+    return tree_map_only(Tensor, lambda t: t.clone() if t.requires_grad else t, message)
+
+
+def _stored(module: nn.Module) -> dict[str, Tensor]:
+    entries = module.state_dict(keep_vars=True).items()
+    return {name: value for name, value in entries if isinstance(value, Tensor)}
+
+
+def _spans(counts: Sequence[int], before: int, after: int) -> list[range]:
+    """The numbers of each stage's blocks."""
+    starts = [before + stage_layers(counts, stage).start for stage in range(1, len(counts))]
+    return list(map(range, [0, *starts], [*starts, before + sum(counts) + after]))
+
+
+def _layer_counts(args: Namespace, *parts: Sequence[nn.Module]) -> tuple[int, ...]:
+    layers, stages, wish = len(parts[1]), groups.get_num_stages(), args.pipeline_layers
+    if args.num_layers_per_virtual_pipeline_stage and args.num_layers != layers:
+        raise UsageError(
+            f"--num-layers is {args.num_layers}, and the model has {layers} layers.\n"
+            "Make them agree: --num-layers-per-virtual-pipeline-stage deals out that many."
+        )
+    if wish is None and layers % stages == 0:
+        wish = [REST] * stages
+    if isinstance(wish, list):
+        return given_counts(layers, wish)
+    before, costs, after = ([_cost(b, wish == "parameters") for b in part] for part in parts)
+    return balanced_cuts(costs, stages, sum(before), sum(after))
+
+
+def _cost(block: nn.Module, of_memory: bool) -> int:
+    """Its parameters. As computation, an embedding is only a look-up."""
+    modules = (m for m in block.modules() if of_memory or not isinstance(m, nn.Embedding))
+    return 1 + sum(p.numel() for module in modules for p in module.parameters(recurse=False))
+
+
+def _check_parameters(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    known = set(map(id, _stored(model).values()))
+    for block in blocks:
+        for name, tensor in _stored(block).items():
+            if id(tensor) not in known:
+                raise UsageError(
+                    f"the block {type(block).__name__} has a tensor {name} that the model does "
+                    "not.\nMake it a part of the model, which gives it its name in checkpoints."
+                )
+    used = {id(p) for block in blocks for p in block.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and id(parameter) not in used:
+            raise UsageError(
+                f"the model's parameter {name} is in none of its blocks, so it would not be "
+                "trained.\nList the module that holds it, or call requires_grad_(False) on it."
+            )
+
+
+def _refuse_hidden_use(name: str, gradient: Tensor) -> NoReturn:
+    raise UsageError(
+        f"{name} is used on a stage whose blocks do not hold it, so it is not the trained one.\n"
+        "Make it a parameter of each block that uses it, as in `head.weight = embedding.weight`."
+    )

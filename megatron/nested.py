@@ -1,0 +1,33 @@
+"""The tensors inside a batch or an output, however it is put together."""
+
+from collections.abc import Callable, MutableMapping
+from copy import copy
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of tuples, lists, mappings and dataclasses, with `function` applied to each tensor."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            return with_fields(leaf, lambda name: map_tensors(function, getattr(leaf, name)))
+        if isinstance(leaf, MutableMapping):  # of a class that PyTorch does not know
+            leaf = copy(leaf)
+            leaf.update({key: map_tensors(function, item) for key, item in leaf.items()})
+        return leaf
+
+    return tree_map(visit, value)
+
+
+def with_fields(instance: Any, value_of: Callable[[str], Any]) -> Any:
+    """A copy of a dataclass, frozen or not, made without running its `__post_init__` again."""
+    result = copy(instance)
+    for field in fields(instance):
+        object.__setattr__(result, field.name, value_of(field.name))
+    return result
