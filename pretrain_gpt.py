@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatron import get_args, get_timers, get_tokenizer, mpu
 from megatron.data.gpt_dataset import build_train_valid_test_datasets
 from megatron.model import GPTModel
-from megatron.training import pretrain
+from megatron.training import pretrain, text_metrics
 from megatron.utils import get_ltor_masks_and_position_ids
 
 
@@ -43,15 +43,20 @@ def get_batch(data_iterator: Iterator[Any] | None) -> tuple[Tensor, Tensor, Tens
     return tokens, labels, loss_mask, attention_mask, position_ids
 
 
-def loss_func(loss_mask: Tensor, output_tensor: Tensor) -> tuple[Any, ...]:
+def loss_func(
+    loss_mask: Tensor, output_tensor: Tensor, labels: Tensor | None = None
+) -> tuple[Any, ...]:
     """The mean loss of the unmasked tokens. `output_tensor` has each token's."""
     loss = (output_tensor.float() * loss_mask).sum() / loss_mask.sum().clamp(min=1)
+    logged: dict[str, Any] = {"lm loss": loss}
+    if labels is not None:
+        logged |= text_metrics(output_tensor, labels, loss_mask)
     args = get_args()
     if args.calculate_per_token_loss:
         # In proportion to the count of tokens, but near 1, so that fp16 loss scales keep working.
         weight = loss_mask.sum() / (args.micro_batch_size * args.seq_length)
-        return loss, weight, {"lm loss": loss}
-    return loss, {"lm loss": loss}
+        return loss, weight, logged
+    return loss, logged
 
 
 def forward_step(
@@ -60,7 +65,7 @@ def forward_step(
     with get_timers()("batch-generator"):
         tokens, labels, loss_mask, attention_mask, position_ids = get_batch(data_iterator)
     output = model(tokens, position_ids, attention_mask, labels=labels)
-    return output, partial(loss_func, loss_mask)
+    return output, partial(loss_func, loss_mask, labels=labels)
 
 
 if __name__ == "__main__":

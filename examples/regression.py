@@ -1,9 +1,9 @@
 """A job with no text and no transformer: a residual MLP that fits a noisy function.
 
-    python examples/regression.py --config examples/regression.yaml
+    python examples/regression.py
     torchrun --nproc-per-node 2 examples/regression.py --pipeline-model-parallel-size 2
 
-Without --config it reads the file beside it.
+Its flags are in regression.yaml, and those of the command line or of a --config win.
 """
 
 import sys
@@ -70,6 +70,7 @@ class Regressor(nn.Module):
 def add_flags(parser: ArgumentParser) -> ArgumentParser:
     parser.add_argument("--width", type=int, default=64, help="Features inside the MLP.")
     parser.add_argument("--blocks", type=int, default=4, help="Residual blocks.")
+    parser.set_defaults(config=Path(__file__).with_suffix(".yaml"))
     return parser
 
 
@@ -95,8 +96,6 @@ def forward_step(data_iterator: Iterator[Points] | None, model: nn.Module) -> tu
 
 
 if __name__ == "__main__":
-    if not any(word.startswith("--config") for word in sys.argv):
-        sys.argv += ["--config", str(Path(__file__).with_suffix(".yaml"))]
     trained = pretrain(datasets_provider, model_provider, forward_step, add_flags)
     unseen = make_points(3, seed=2)
     for point, y in zip(unseen, torch.cat(predict(forward_step, unseen, trained)), strict=True):

@@ -7,12 +7,10 @@ from collections.abc import Container
 from megatron.arguments.check_recipes import check_recipe_flags
 from megatron.arguments.flag import show, spell
 from megatron.arguments.groups import FLAGS
+from megatron.arguments.groups.training import LENGTHS
 from megatron.data.dataset_utils import get_train_valid_test_split_
 from megatron.errors import UsageError
-from megatron.model.sizes import MODEL_SIZES as MODEL_SIZES
 from megatron.model.sizes import missing_sizes
-
-LENGTHS = ("train_iters", "train_samples", "train_epochs")
 
 # Each of these needs at least one of the others.
 _NEEDS = {

@@ -18,6 +18,7 @@ from decimal import Decimal
 from difflib import get_close_matches
 
 from megatron.arguments.config_file import Bare, Entry, Value, read_entries
+from megatron.arguments.groups.training import LENGTHS
 from megatron.errors import UsageError
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -54,21 +55,26 @@ def read_configs(parser: ArgumentParser, paths: Sequence[str]) -> list[Use]:
                     f"{entry.place}: {entry.key} sets again what {earlier.key} has set.\n"
                     "Keep one of them."
                 )
-            here.setdefault(action.dest, []).extend(uses)
+            here.setdefault(_setting(action), []).extend(uses)
         settings |= here
     return [use for uses in settings.values() for use in uses]
 
 
 def not_overridden(parser: ArgumentParser, uses: list[Use], typed: Collection[Action]) -> list[Use]:
     """Those of the files' `uses` to which the command line has no answer."""
-    settled = {action.dest for action in typed}
+    settled = set(map(_setting, typed))
     for group in parser._mutually_exclusive_groups:
         rivals = sorted({use.name for use in uses if use.action in group._group_actions})
         if any(action in typed for action in group._group_actions):
-            settled.update(action.dest for action in group._group_actions)
+            settled.update(map(_setting, group._group_actions))
         elif len(rivals) > 1:
             raise UsageError(f"--config sets both {rivals[0]} and {rivals[1]}.\nKeep one of them.")
-    return [use for use in uses if use.action.dest not in settled]
+    return [use for use in uses if _setting(use.action) not in settled]
+
+
+def _setting(action: Action) -> str:
+    """Flags of one setting override one another."""
+    return LENGTHS[0] if action.dest in LENGTHS else action.dest
 
 
 def expected_value(action: Action) -> str:

@@ -9,13 +9,13 @@ from typing import Any
 
 from megatron import storage
 from megatron.arguments.architecture import architecture_of
-from megatron.arguments.check_flags import MODEL_SIZES
 from megatron.arguments.displaced import own_args
 from megatron.arguments.flag import spell
 from megatron.arguments.groups import FLAGS
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
 from megatron.model.kinds import flags_of_tensors
+from megatron.model.sizes import MODEL_SIZES
 from megatron.storage.opening import Step
 from megatron.tokenizer import TOKENIZER_FOLDER, tokenizer_inputs
 

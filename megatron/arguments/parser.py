@@ -107,7 +107,7 @@ def read_flags(
     not_ours = {flag.name for flag in displaced}
     given = flags_in(argv) - not_ours
     _check_usable(given, training_only)
-    from_files = read_configs(parser, _config_paths(argv)) if "--config" in given else []
+    from_files = [] if "--config" in not_ours else read_configs(parser, _config_paths(parser, argv))
     _excuse_required(parser, {use.action for use in from_files})
 
     parser.uses.clear()
@@ -141,10 +141,13 @@ def _check_usable(given: set[str], training_only: Collection[str]) -> None:
         )
 
 
-def _config_paths(argv: Sequence[str]) -> list[str]:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config", action="append", default=[])
-    return parser.parse_known_args(argv)[0].config
+def _config_paths(parser: ArgumentParser, argv: Sequence[str]) -> list[str]:
+    """The script's own default, if it has set one, and then the user's files."""
+    preset = parser.get_default("config") or []
+    parser.set_defaults(config=list(map(str, preset if isinstance(preset, list) else [preset])))
+    early = _Parser(add_help=False, allow_abbrev=False)
+    early.add_argument("--config", action="append", default=parser.get_default("config"))
+    return early.parse_known_args(argv)[0].config
 
 
 def _excuse_required(parser: ArgumentParser, in_files: set[Action]) -> None:

@@ -90,7 +90,7 @@ def restore_data_order(args: Namespace, saved: dict[str, Any]) -> None:
 
 def _compare_order(args: Namespace, saved: dict[str, Any]) -> None:
     """With the first request kept, the order of the samples depends on these settings alone."""
-    names = ["seed", "seq_length", "dataloader_type"]
+    names = ["seed", "seq_length", "dataloader_type", "shuffle_each_epoch", "shuffle_buffer_size"]
     if not (args.data_fingerprints and args.data_fingerprints["train"]):
         names.append("split")  # otherwise the data itself is compared, once it is open
     remedy = ""

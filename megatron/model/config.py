@@ -9,6 +9,7 @@ import torch
 
 from megatron.errors import UsageError
 from megatron.fallback import global_args
+from megatron.model.sizes import require_sizes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,7 @@ class TransformerConfig:
         """The configuration that the flags describe; by default, those of this run."""
         args = args or global_args()
         assert args is not None, "call initialize_megatron() first, or pass a TransformerConfig"
+        require_sizes(args)
         if args.padded_vocab_size is None:
             raise UsageError(
                 "the model needs a vocabulary, and no tokenizer was given.\n"

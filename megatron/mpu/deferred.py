@@ -76,3 +76,9 @@ def fill_deferred(module: nn.Module) -> None:
     for weight in map(held, module.parameters()):
         if (fill := vars(weight).pop("fill_later", None)) is not None:
             fill(weight)
+
+
+def on_device(module: nn.Module) -> nn.Module:
+    """Deferred weights stay on the meta device until they are sharded."""
+    waiting = {id(p) for p in module.parameters() if hasattr(p, "fill_later")}
+    return module._apply(lambda t: t if id(t) in waiting else t.to(device.current()))

@@ -1,5 +1,6 @@
 """The optimizer, and which parameters it decays."""
 
+import re
 from collections.abc import Sequence
 
 from torch import nn
@@ -23,10 +24,14 @@ def get_megatron_optimizer(
     undecayed: list[nn.Parameter] = []
     for name, parameter in chunks.named_parameters():
         owner, _, own_name = name.rpartition(".")
-        exempt = own_name == "bias" or isinstance(
-            chunks.get_submodule(owner), nn.LayerNorm | nn.RMSNorm
-        )
+        exempt = own_name.endswith("bias") or _is_norm(chunks.get_submodule(owner), parameter)
         if parameter.requires_grad:
             (undecayed if exempt else decayed).append(parameter)
     groups: Groups = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
     return MegatronOptimizer(groups, config or OptimizerConfig.from_args())
+
+
+def _is_norm(owner: nn.Module, parameter: nn.Parameter) -> bool:
+    """Other libraries' norms have no base class in common, only their names."""
+    is_named = parameter.dim() == 1 and re.search(r"Norm(\dd)?$", type(owner).__name__) is not None
+    return is_named or isinstance(owner, nn.LayerNorm | nn.RMSNorm)

@@ -71,6 +71,11 @@ class Tokenizer(ABC):
             "digest": vocab and self._digest(vocab),
         }
 
+    @property
+    def has_text(self) -> bool:
+        """Whether the ids stand for text."""
+        return self._vocab_of_text() is not None
+
     def _vocab_of_text(self) -> dict[str, int] | None:
         """The vocabulary as preprocessing sees it, or None if the ids stand for no text."""
         return self.vocab

@@ -9,6 +9,7 @@ from megatron.training.rate import get_learning_rate_scheduler, update_train_ite
 from megatron.training.saves import save_checkpoint_and_time
 from megatron.training.setup import get_model, setup_model_and_optimizer
 from megatron.training.step import train_step
+from megatron.training.text import text_metrics
 
 __all__ = [
     "build_train_valid_test_data_iterators",
@@ -22,6 +23,7 @@ __all__ = [
     "print_datetime",
     "save_checkpoint_and_time",
     "setup_model_and_optimizer",
+    "text_metrics",
     "train",
     "train_step",
     "training_log",

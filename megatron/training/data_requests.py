@@ -99,6 +99,9 @@ def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     counts = "train {:,}, valid {:,}, test {:,}".format(*requests[0])
     _tell(f"> samples {'first ' if earlier else ''}requested: {counts}")
     train, valid, test = _provide(provider, requests[0], args.seed)
+    parts = getattr(train, "datasets", [train])
+    if args.roll_data and not all(getattr(part, "roll_data", False) for part in parts):
+        raise UsageError("--roll-data is for GPT's train data, which this is not.\nRemove it.")
 
     before = (getattr(args, "data_fingerprints", None) or {}).get("train")
     args.data_fingerprints = {"train": _fingerprint(train), "valid": _fingerprint(valid)}

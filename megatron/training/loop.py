@@ -27,6 +27,7 @@ from megatron.mpu import groups
 from megatron.schedules import ForwardStepFunc
 from megatron.training.data import build_train_valid_test_data_iterators, count_epochs
 from megatron.training.data_requests import DatasetProvider
+from megatron.training.estimate import print_memory_estimate
 from megatron.training.evaluation import evaluate_and_print_results
 from megatron.training.log import print_datetime
 from megatron.training.progress import Progress
@@ -68,6 +69,7 @@ def pretrain(
     with timers("model-and-optimizer-setup"):
         model, optimizer, lr_scheduler = setup_model_and_optimizer(model_provider)
         forward_step_func = with_recipes(forward_step_func)
+    print_memory_estimate(model)
     with timers("train/valid/test-data-iterators-setup"):
         train_data, valid_data, test_data = _iterators(
             train_valid_test_dataset_provider, len(model)

@@ -14,7 +14,7 @@ from megatron.global_vars import get_own_args
 from megatron.model import PipelineStage
 from megatron.model.materializing import materialize
 from megatron.mpu import groups
-from megatron.mpu.deferred import build_deferred
+from megatron.mpu.deferred import build_deferred, on_device
 from megatron.mpu.random import HostState
 
 ModelProvider = Callable[..., nn.Module]
@@ -44,7 +44,7 @@ def build_chunks(provider: ModelProvider) -> list[nn.Module]:
             module = _build(provider, ends)
         if pipelined:
             _check_is_stage(module, bool(ends))
-        chunks.append(module)
+        chunks.append(on_device(module))
     return chunks
 
 

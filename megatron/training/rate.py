@@ -12,7 +12,7 @@ from megatron.global_vars import get_own_args
 from megatron.learning_rates import AnnealingLR
 from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
 from megatron.training.log import main_loss
-from megatron.training.saves import _validation_samples
+from megatron.training.saves import validation_samples
 
 
 def update_train_iters(args: Namespace) -> None:
@@ -64,7 +64,7 @@ def follow_validation(lr_scheduler: Any, validation: Mapping[str, float]) -> Non
             f"the checkpoint's schedule is plateau, and --lr-decay-style is {style}.\n"
             "Add --lr-decay-style plateau, which keeps the validation samples fixed."
         )
-    reports = from_all_ranks((_validation_samples(), main_loss(validation)))
+    reports = from_all_ranks((validation_samples(), main_loss(validation)))
     before = lr_scheduler.get_lr()
     lr_scheduler.observe(loss=reports[-1][1], samples=reports[0][0])
     if (now := lr_scheduler.get_lr()) != before:

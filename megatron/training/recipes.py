@@ -16,6 +16,7 @@ from megatron.global_vars import get_own_args
 from megatron.model.distillation import Distillation, LossParts
 from megatron.model.quantization import linear_layers, quantize
 from megatron.mpu.random import Replay
+from megatron.reductions import Metric
 from megatron.schedules import ForwardStepFunc
 from megatron.training.teacher import load_teacher
 from megatron.utils import ALL_WRAPPERS, unwrap_model
@@ -99,6 +100,8 @@ def _in_float_and_int8(step: ForwardStepFunc, data_iterator: Any, model: nn.Modu
         return again
 
     def mixed(in_float: Any, in_int8: Any) -> Any:
+        if isinstance(in_int8, Metric):  # a sum or a maximum has no mix
+            return in_int8
         return (1 - _INT8_SHARE) * in_float + _INT8_SHARE * in_int8
 
     logged = {name: mixed(plain[-1].get(name, value), value) for name, value in int8[-1].items()}

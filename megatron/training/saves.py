@@ -80,7 +80,7 @@ class Saves:
         args = get_own_args()
         if not args.save_best:
             return
-        reports = from_all_ranks((_validation_samples(), main_loss(validation)))
+        reports = from_all_ranks((validation_samples(), main_loss(validation)))
         samples, loss = reports[0][0], reports[-1][1]  # one rank reads data, another has the loss
         best = getattr(args, "best_validation", None)
         comparable = best is not None and best["samples"] == samples
@@ -131,7 +131,7 @@ class Saves:
         save_checkpoint_and_time(iteration, self.model, self.optimizer, self.lr_scheduler)
 
 
-def _validation_samples() -> list[Any]:
+def validation_samples() -> list[Any]:
     """Equal for two validations that read the same samples."""
     args = get_own_args()
     data = (getattr(args, "data_fingerprints", None) or {}).get("valid")

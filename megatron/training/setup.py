@@ -51,7 +51,7 @@ def setup_model_and_optimizer(
 def get_model(model_provider_func: ModelProvider) -> list[DistributedDataParallel]:
     """This rank's chunks, on the device and wrapped for the run's precision and its replicas."""
     args = get_own_args()
-    chunks = [_on_device(chunk) for chunk in build_chunks(model_provider_func)]
+    chunks = build_chunks(model_provider_func)
     for parameter in nn.ModuleList(chunks).parameters():
         mpu.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
     _check_options_apply(args, chunks[0])
@@ -63,12 +63,6 @@ def get_model(model_provider_func: ModelProvider) -> list[DistributedDataParalle
     wrapped = [DistributedDataParallel(chunk) for chunk in in_precision]
     print_rank_0(f"> number of parameters: {_count_parameters(chunks):,}")
     return wrapped
-
-
-def _on_device(module: nn.Module) -> nn.Module:
-    """Deferred weights stay on the meta device until they are sharded."""
-    waiting = {id(p) for p in module.parameters() if hasattr(p, "fill_later")}
-    return module._apply(lambda t: t if id(t) in waiting else t.to(device.current()))
 
 
 def _check_options_apply(args: Namespace, chunk: nn.Module) -> None:

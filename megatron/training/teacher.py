@@ -24,7 +24,7 @@ from megatron.model import BertModel, GPTModel
 from megatron.model.config import TransformerConfig
 from megatron.model.kinds import TITLES, model_kind, rows_of
 from megatron.mpu import groups
-from megatron.mpu.deferred import build_deferred
+from megatron.mpu.deferred import build_deferred, on_device
 from megatron.storage.legacy.names import WORD_EMBEDDINGS
 
 Model = GPTModel | BertModel
@@ -157,9 +157,7 @@ def _build(flags: Namespace, student: Model) -> Model:
 
 
 def _frozen(build: Any, sharded: bool) -> Any:
-    from megatron.training.setup import _on_device  # which imports this module
-
-    teacher = _on_device(build_deferred(build) if sharded else build())
+    teacher = on_device(build_deferred(build) if sharded else build())
     teacher.eval().requires_grad_(False)
     if sharded:
         from megatron.distributed import fsdp  # slow to import

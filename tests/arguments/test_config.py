@@ -156,3 +156,18 @@ def test_the_resolved_config_gives_the_same_values_on_other_ranks(parse, config,
     again = values(parse(config(text), base="", ranks=2, **options))
     differing = {name for name in first if first[name] != again[name]}
     assert differing == {"world_size", "data_parallel_size", "local_rank"}
+
+
+def test_a_length_replaces_a_weaker_one_in_another_unit(parse, tmp_path):
+    (tmp_path / "default.yaml").write_text("train-epochs: 2\nlr: 0.5")
+    (tmp_path / "own.yaml").write_text("train-samples: 64")
+
+    def lengths(flags, **preset):
+        args = parse(flags, extra_args_provider=lambda parser: parser.set_defaults(**preset))
+        return args.train_epochs, args.train_samples, args.train_iters, args.lr
+
+    default = {"config": tmp_path / "default.yaml"}
+    assert lengths("", **default) == (2, None, None, 0.5)
+    assert lengths(f"--config {tmp_path / 'own.yaml'}", **default) == (None, 64, None, 0.5)
+    assert lengths("--train-iters 3", **default) == (None, None, 3, 0.5)
+    assert lengths("--train-iters 3", train_epochs=1) == (None, None, 3, None)

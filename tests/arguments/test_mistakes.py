@@ -7,6 +7,7 @@ import pytest
 from megatron.arguments import check_training_args
 from megatron.arguments.groups import FLAGS
 from megatron.errors import UsageError
+from megatron.model import TransformerConfig
 
 TENSOR = "--tensor-model-parallel-size"
 PIPELINE = "--pipeline-model-parallel-size"
@@ -105,10 +106,20 @@ def test_mistake(refusal, flags, cause, remedy):
 
 
 def test_all_missing_flags_are_named_at_once(refusal):
-    assert refusal(base="--hidden-size 8").splitlines()[0] == (
+    assert refusal(base="--hidden-size 8", defaults={"model_kind": "gpt"}).splitlines()[0] == (
         "missing --num-layers, --num-attention-heads, --max-position-embeddings, "
         "--micro-batch-size, --seq-length."
     )
+
+
+def test_another_model_needs_no_sizes_until_it_builds_our_transformer(parse):
+    args = parse(
+        base="--micro-batch-size 1 --hidden-size 8 --pipeline-layers 3,1",
+        ranks=2,
+        flags="--pipeline-model-parallel-size 2",
+    )
+    with pytest.raises(UsageError, match="missing --num-layers, --num-attention-heads, --max-pos"):
+        TransformerConfig.from_args(args)
 
 
 def test_no_number_may_be_negative_or_infinite(refusal):

@@ -39,7 +39,7 @@ def test_every_flag_is_declared_as_in_v25():
         if flag["action"] == "store":
             assert (action.type or str).__name__ == (flag["type"] or "str"), name
             assert action.nargs == flag["nargs"], name
-        if name in ("--tokenizer-type", "--optimizer"):
+        if name in ("--tokenizer-type", "--optimizer", "--lr-decay-style"):
             assert set(action.choices) > set(flag["choices"])
         else:
             assert action.choices == flag["choices"], name

@@ -169,3 +169,12 @@ def test_an_update_in_host_copies_is_the_same_update(rule, dtype):
         assert step(*here, seed)[1] == step(*apart, seed)[1]
     assert_close(apart[0].state_dict(), here[0].state_dict(), rtol=0, atol=0)
     assert all(share.master.data_ptr() != share.values.data_ptr() for share in apart[1].shares)
+
+
+def test_the_biases_and_norms_of_any_library_are_not_decayed():
+    foreign = type("LlamaRMSNorm", (nn.PReLU,), {})()
+    attention, slope = nn.MultiheadAttention(2, 1), nn.PReLU()
+    model = nn.ModuleList([attention, nn.BatchNorm1d(2), nn.GroupNorm(1, 2), foreign, slope])
+    decayed = get_megatron_optimizer([model], OptimizerConfig(lr=1)).param_groups[0]["params"]
+    expected = [attention.in_proj_weight, attention.out_proj.weight, slope.weight]
+    assert [weight.data_ptr() for weight in decayed] == [weight.data_ptr() for weight in expected]

@@ -31,7 +31,7 @@ class Layer(nn.Module):
 
 class Head(nn.Linear):
     def forward(self, x, penalty, depth):
-        return super().forward(x.tanh_()), penalty
+        return super().forward(x), penalty
 
 
 class Awkward(nn.Module):
@@ -51,13 +51,14 @@ class Awkward(nn.Module):
         def start(x):
             return x, x.new_zeros(()), torch.tensor(1)
 
-        return {"before": [self.embedding, start], "layers": self.layers, "after": [self.head]}
+        after = [lambda x, *rest: (x.tanh_(), *rest), self.head]
+        return {"before": [self.embedding, start], "layers": self.layers, "after": after}
 
     def forward(self, ids, mask):
         values = self.blocks()["before"][1](self.embedding(ids))
         for layer in self.layers:
             values = layer(*values, mask=mask)
-        return self.head(*values)
+        return self.head(values[0].tanh(), *values[1:])
 
 
 class Sentences:

@@ -60,9 +60,13 @@ class Layout:
 ONE_PROCESS = Layout()
 
 
+def set_argv(flags="", base=TINY):
+    sys.argv = ["test", *shlex.split(f"{base} {flags}")]
+
+
 def initialize(flags="", base=TINY, **keywords):
     """In a rank: `initialize_megatron` with the tiny job's flags and these."""
-    sys.argv = ["test", *shlex.split(f"{base} {flags}")]
+    set_argv(flags, base)
     return initialize_megatron(**keywords)
 
 

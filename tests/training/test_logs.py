@@ -81,7 +81,7 @@ def test_the_progress_line_is_that_of_v25_with_three_more_fields():
 def test_speed_fields_for_gpt2_small():
     sizes = {"num_layers": 12, "hidden_size": 768, "ffn_hidden_size": 3072, "seq_length": 1024}
     sizes |= {"num_attention_heads": 12, "kv_channels": 64, "world_size": 4}
-    sizes |= {"group_query_attention": False, "swiglu": False}
+    sizes |= {"group_query_attention": False, "swiglu": False, "max_position_embeddings": 1024}
     args = Namespace(**sizes, trained_vocab_size=50257, padded_vocab_size=50304, train_iters=99)
     args.train_samples, args.consumed_train_samples = 372_600, 100
     matrices = 12 * 12 * 768**2 + 50257 * 768
@@ -125,7 +125,8 @@ def test_evaluation_lines_are_those_of_v25():
     found = re.findall(r"^(-+)\n( validation loss at (.*?) \|.*)\n(-+)$", run.output, re.MULTILINE)
     ends = [f"the end of training for {split} data" for split in ("val", "test")]
     assert [when for _, _, when, _ in found] == ["iteration 10", *ends]
-    assert shape(found[0][1]) == shape(V25_VALIDATION)
+    assert shape(found[0][1]).startswith(shape(V25_VALIDATION))
+    assert list(fields(found[0][1]))[2:] == ["bits per character value", "time (s)", "samples/s"]
     losses = run.values("loss", "valid") + run.values("loss", "test")
     for (above, line, _, below), loss in zip(found, losses, strict=True):
         assert len(above) == len(below) == len(line) + 1

@@ -14,6 +14,9 @@ from megatron.arguments.flag import (
 
 _SEED = Range("from 1 to 4294967295", lambda seed: 0 < seed < 2**32)  # NumPy's generator's limit
 
+LENGTHS = ("train_iters", "train_samples", "train_epochs")
+"""One setting in three units."""
+
 TRAINING = Group(
     "Training",
     (
