@@ -9,11 +9,7 @@ HERE = Path(__file__).parent
 INFO = runpy.run_path(str(HERE / "megatron" / "package_info.py"))
 
 EXTRAS = {
-    "hdf5": ["h5py>=3.10"],
-    "parquet": ["pyarrow>=15"],
-    "plot": ["matplotlib>=3.8"],
-    "transformers": ["transformers>=5"],
-    "zstd": ["zstandard>=0.22"],
+    **{extra: [f"{name}>={oldest}"] for extra, (name, oldest) in INFO["EXTRAS"].items()},
     "dev": [
         "hypothesis",
         "import-linter>=2.18",

@@ -16,14 +16,18 @@ from contextlib import redirect_stdout
 from functools import partial
 
 import torch
-import transformers
 from torch import nn
 
 from megatron import device, mpu
+from megatron.errors import short_errors
+from megatron.extras import needs_extra
 from megatron.generation import Limits, Sampling, generate, number_repeats
 from megatron.global_vars import destroy_global_variables
 from megatron.inference import load_model
 from megatron.tools import convert_checkpoint
+
+with short_errors(), needs_extra("this benchmark"):
+    import transformers
 
 # With their usual small weights, random models only repeat a token, which would prove little.
 _SPREAD = 0.05

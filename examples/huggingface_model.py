@@ -17,17 +17,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from megatron import get_args
 from megatron.corpus import read_text_file
 from megatron.data.batches import next_batch, pad_and_stack
+from megatron.errors import short_errors
+from megatron.extras import needs_extra
 from megatron.model import PipelineStage
 from megatron.reductions import Sum
 from megatron.training import pretrain
+
+with short_errors(), needs_extra("this example"):
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 NO_LABEL = -100
 

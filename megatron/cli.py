@@ -3,10 +3,12 @@
 import argparse
 import runpy
 import sys
+from importlib import import_module
 
 from megatron.package_info import __description__, __package_name__, __version__
 
 COMMANDS = {
+    "quickstart": ("megatron.tools.quickstart", "from a text to a small trained GPT"),
     "pretrain-gpt": ("pretrain_gpt", "pretrain a GPT model"),
     "pretrain-bert": ("pretrain_bert", "pretrain a BERT model"),
     "preprocess-data": ("megatron.tools.preprocess_data", "turn text into .bin and .idx files"),
@@ -26,11 +28,20 @@ COMMANDS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="megatron", description=__description__)
+    parser = argparse.ArgumentParser(
+        prog="megatron",
+        description=__description__,
+        epilog="`megatron COMMAND --help` lists a command's flags. To start several ranks: "
+        "torchrun --nproc-per-node N -m megatron COMMAND FLAGS",
+    )
     parser.add_argument("--version", action="version", version=f"{__package_name__} {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(sys.argv[1:2]).command
-    del sys.argv[1]
-    runpy.run_module(COMMANDS[command][0], run_name="__main__", alter_sys=True)
+    module = COMMANDS[command][0]
+    sys.argv[:2] = [f"megatron {command}"]  # which is where usage lines take the name from
+    if module.startswith("megatron."):
+        import_module(module).main()
+    else:
+        runpy.run_module(module, run_name="__main__")

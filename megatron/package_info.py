@@ -1,5 +1,14 @@
-"""The distribution's name and version. `setup.py` reads them here."""
+"""The distribution's name, version and extras. `setup.py` reads them here."""
 
 __package_name__ = "megatron-anywhere"
 __version__ = "0.1.0"
 __description__ = "Megatron-style pretraining that runs anywhere, with one loss on every layout"
+
+EXTRAS = {
+    "hdf5": ("h5py", "3.10"),
+    "parquet": ("pyarrow", "15"),
+    "plot": ("matplotlib", "3.8"),
+    "transformers": ("transformers", "5"),
+    "zstd": ("zstandard", "0.22"),
+}
+"""Each extra's package, which is imported by the same name, and its oldest release that will do."""

@@ -16,7 +16,7 @@ use_environment() {
     export PATH=$venv/bin:$PATH
 
     local stamp=$venv/installed-${extras:-base} wanted
-    wanted=$({ echo "$ROOT"; cat "$ROOT/setup.py" "$ROOT/constraints.txt"; } | cksum)
+    wanted=$({ echo "$ROOT"; cat "$ROOT"/{setup.py,constraints.txt,megatron/package_info.py}; } | cksum)
     if ! grep -qsxF "$wanted" "$stamp" "$venv/installed-all"; then
         echo "Installing into $venv, which takes a few minutes the first time"
         (cd "$ROOT" && python -m pip install --quiet -c constraints.txt -e ".${extras:+[$extras]}")

@@ -8,8 +8,9 @@ from typing import Any
 
 from megatron.corpus import _lines
 from megatron.corpus._records import Content, Reading, Record, no_such_key, texts_of
-from megatron.corpus._streams import Stream, import_extra
+from megatron.corpus._streams import Stream
 from megatron.errors import UsageError
+from megatron.extras import needs_extra
 
 _ROWS_AT_A_TIME = 256
 _BUFFER_BYTES = 1 << 20  # without one, a whole row group is read at once
@@ -20,8 +21,9 @@ def is_parquet(stream: Stream) -> bool:
 
 
 def read_parquet(stream: Stream, reading: Reading) -> Iterator[Record]:
-    arrow = import_extra("pyarrow", "parquet")
-    parquet = import_extra("pyarrow.parquet", "parquet")
+    with needs_extra("this --input"):
+        import pyarrow as arrow
+        from pyarrow import parquet
     with ExitStack() as stack:
         file: Any = stream.file
         if stream.is_compressed or not file.seekable():  # the table of contents is at the end

@@ -2,7 +2,6 @@
 
 import bz2
 import gzip
-import importlib
 import io
 import lzma
 import re
@@ -12,11 +11,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from types import ModuleType
 from typing import Any, BinaryIO
 
 from megatron.corpus._inputs import STANDARD_INPUT, unreadable
 from megatron.errors import UsageError
+from megatron.extras import needs_extra
 
 _CHUNK = 1 << 18
 _ZSTD_STEP = 1 << 12  # that library unpacks all it is given, which may grow 30,000 times
@@ -73,17 +72,6 @@ def open_stream(path: str) -> Iterator[Stream]:
         yield Stream("standard input" if is_piped else path, file)
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        package = module.partition(".")[0]
-        raise UsageError(
-            f"this --input needs the package {package}, which is in the extra `{extra}`.\n"
-            f"Run: pip install {package}"
-        ) from None
-
-
 class _Joined(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, memoryview(b"")
@@ -104,7 +92,8 @@ def _chunks(file: Any, size: int = _CHUNK) -> Iterator[bytes]:
 
 def _zstd_chunks(file: BinaryIO) -> Iterator[bytes]:
     """Frame by frame, because the library's own reader takes a cut-off file for a whole one."""
-    zstandard = import_extra("zstandard", "zstd")
+    with needs_extra("this --input"):
+        import zstandard
     decompressor = zstandard.ZstdDecompressor(max_window_size=_ZSTD_LARGEST_WINDOW)
     frame = None
     for packed in _chunks(file, _ZSTD_STEP):

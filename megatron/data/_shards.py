@@ -13,6 +13,7 @@ import numpy as np
 
 from megatron.console import print_rank_0
 from megatron.errors import UsageError
+from megatron.extras import needs_extra
 
 SUFFIXES = (".hdf5", ".h5", ".hdf")
 
@@ -133,10 +134,8 @@ def _files(folder: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
+    with needs_extra(f"reading {path}"):
         import h5py
-    except ImportError:
-        raise UsageError(f"reading {path} needs h5py.\nRun: pip install h5py") from None
     try:
         # Locks are for writers, and many shared file systems have none.
         with h5py.File(path, "r", locking=False) as file:

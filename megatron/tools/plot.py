@@ -10,6 +10,7 @@ from megatron.console import outliving_the_reader
 from megatron.diagnostics._curves import read_history
 from megatron.diagnostics._timeline import Timeline, measured, simulated
 from megatron.errors import UsageError, short_errors
+from megatron.extras import needs_extra
 from megatron.pipeline.builders import SCHEDULES
 
 _MAX_PASSES = 20_000
@@ -55,13 +56,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with short_errors():
         if args.output.suffix.lower() not in (".png", ".svg"):
             raise UsageError(f"--output {args.output} names no format.\nEnd it in .png or .svg.")
-        try:
+        with needs_extra("drawing"):
             import_module("matplotlib")
-        except ImportError:
-            raise UsageError(
-                "drawing needs the package matplotlib, which is in the extra `plot`.\n"
-                "Run: pip install matplotlib"
-            ) from None
         args.draw(args)
     print(f"> wrote {args.output}")
 

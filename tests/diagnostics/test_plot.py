@@ -83,4 +83,4 @@ def test_without_matplotlib_the_message_names_the_command(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(SystemExit, match="1"):
         main(["schedule"])
-    assert "Run: pip install matplotlib" in capsys.readouterr().err
+    assert "-m pip install matplotlib" in capsys.readouterr().err

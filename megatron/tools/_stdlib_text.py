@@ -6,6 +6,7 @@ import sysconfig
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "idlelib", "encodings", "lib2to3"}
@@ -13,7 +14,9 @@ NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "idlelib", "encodin
 
 def docstrings(path: Path) -> Iterator[str]:
     try:
-        tree = ast.parse(path.read_bytes())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError):
         return
     for node in ast.walk(tree):
@@ -21,16 +24,15 @@ def docstrings(path: Path) -> Iterator[str]:
             yield " ".join(text.split())
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
+def write_docstrings(file: BinaryIO) -> None:
     library = Path(sysconfig.get_path("stdlib"))
     files = [*library.glob("*.py"), *library.glob("*/*.py")]
     files = [path for path in files if path.parent.name not in NOT_THE_LIBRARY]
     # Sorted by file name alone, so that the last tenth, which validates, comes from many packages.
     files.sort(key=lambda path: (path.name, path))
     for text in dict.fromkeys(text for path in files for text in docstrings(path)):
-        sys.stdout.buffer.write(text.encode(errors="replace") + b"\n")
+        file.write(text.encode(errors="replace") + b"\n")
 
 
 if __name__ == "__main__":
-    main()
+    write_docstrings(sys.stdout.buffer)
