@@ -17,6 +17,8 @@ import torch
 
 from benchmarks.workload import Workload
 from megatron import cpu, device
+from megatron.errors import short_errors
+from megatron.extras import needs_extra
 
 ROOT = Path(__file__).parents[1]
 # A process that has just woken is slow for a moment, which would distort a turn much below this.
@@ -29,9 +31,11 @@ def has_fast_bf16() -> bool:
 
 def print_machine() -> None:
     hardware = device.name() if device.is_accelerator() else cpu.capabilities().get("cpu_name")
+    with short_errors(), needs_extra("this benchmark"):
+        peer = version("transformers")
     print(
         f"{hardware}, {torch.get_num_threads()} threads, {'' if has_fast_bf16() else 'no '}native "
-        f"bf16; torch {torch.__version__}, transformers {version('transformers')}\n",
+        f"bf16; torch {torch.__version__}, transformers {peer}\n",
         flush=True,
     )
 

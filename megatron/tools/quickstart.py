@@ -19,7 +19,7 @@ from megatron.tools._stdlib_text import write_docstrings
 _FEWEST_BYTES = 2000
 _DOCSTRINGS = "docstrings.txt"
 _WRITTEN = (
-    *("checkpoints", "metrics.jsonl", "train.log", "tokenizer.model", "tokenizer.vocab"),
+    *("checkpoints", "metrics.jsonl", "train.log", "tokenizer.model"),
     *(f"data_text_document.{suffix}" for suffix in ("bin", "idx", "meta.json")),
 )
 
