@@ -43,7 +43,7 @@ setup(
         "sentencepiece>=0.2",
         "tensorboard",
         "tiktoken>=0.14",
-        "tokenizers>=0.22",
+        "tokenizers>=0.22,<1",  # 1.0 has no trainers
         "torch>=2.11",
         "tqdm",
     ],
