@@ -25,6 +25,17 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return tree_map(visit, value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
 def with_fields(instance: Any, value_of: Callable[[str], Any]) -> Any:
     """A copy of a dataclass, frozen or not, made without running its `__post_init__` again."""
     result = copy(instance)

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from megatron import mpu
 from megatron.distributed.losses import Logged, normalize_gradients
@@ -22,6 +21,7 @@ from megatron.global_vars import get_args, get_num_microbatches, get_own_args, g
 from megatron.kernels.gradients import DeferredWork, deferred_weight_gradients
 from megatron.model import DistributedDataParallel, PipelineStage
 from megatron.mpu import groups, random
+from megatron.nested import tensors_in
 from megatron.p2p_communication import _scatters
 from megatron.pipeline.actions import Backward, Compute, Forward, WeightGradient
 from megatron.pipeline.builders import SCHEDULES, Builder, interleaved
@@ -192,7 +192,8 @@ def forward_step_wrapper(
         module = unwrap_model(model, ALL_WRAPPERS)
         if input_tensor is not None or hasattr(module, "set_input_tensor"):
             module.set_input_tensor(input_tensor)
-        returned = forward_step_func(data_iterator, model)
+        with _outputs_of(module) as stage_outputs:
+            returned = forward_step_func(data_iterator, model)
         if not isinstance(returned, tuple | list) or len(returned) < 2:
             raise UsageError(
                 f"forward_step_func returned {type(returned).__name__}.\n"
@@ -200,6 +201,7 @@ def forward_step_wrapper(
             )
         output, loss_func = returned[:2]
         if not mpu.is_pipeline_last_stage():
+            _check_passed_on(output, stage_outputs)
             return output
         if test_only:
             losses_reduced.append(output)
@@ -209,6 +211,28 @@ def forward_step_wrapper(
         return loss / get_num_microbatches()
 
 
+@contextmanager
+def _outputs_of(module: nn.Module) -> Iterator[list[Any] | None]:
+    """Of a `PipelineStage` that has one after it. A stage written by hand knows its own place."""
+    if not isinstance(module, PipelineStage) or mpu.is_pipeline_last_stage():
+        yield None
+        return
+    outputs: list[Any] = []
+    with module.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
+        yield outputs
+
+
+def _check_passed_on(output: Any, stage_outputs: list[Any] | None) -> None:
+    if stage_outputs is None:
+        return
+    if [list(map(id, members(each))) for each in stage_outputs] != [list(map(id, members(output)))]:
+        raise UsageError(
+            "with a pipeline, forward_step_func must call the model once and return that output as "
+            "it is, since every stage runs it.\nMove what it does with the output into loss_func, "
+            "or into the PipelineStage's `after`."
+        )
+
+
 def _weighted(result: Any, output: Any) -> tuple[Tensor, Logged]:
     match result:
         case (Tensor() as loss, weight, Mapping() as logged) if loss.numel() == 1:
@@ -216,8 +240,8 @@ def _weighted(result: Any, output: Any) -> tuple[Tensor, Logged]:
             counts = (weight != 0).reshape(())
             # A mean over no tokens is 0/0, and a weight of 0 would let that NaN through. The
             # backward pass runs all the same: other replicas may expect its collectives.
-            for tensor in tree_leaves(output):
-                if torch.is_tensor(tensor) and tensor.grad_fn is not None:
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
                     tensor.register_hook(partial(_zero_unless, counts))
             return torch.where(counts, weight * loss, 0), Logged(logged, weight)
         case (Tensor() as loss, Mapping() as logged) if loss.numel() == 1:

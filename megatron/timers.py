@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from megatron.console import print_rank_last
-from megatron.device import Moment
+from megatron.device import Moment, is_accelerator
 
 # A timer that nobody reads adds up its oldest intervals, which the device finished long ago.
+# On a CPU there is nothing to wait for, and the small records would fragment the heap.
 _MAX_OPEN_INTERVALS = 1024
 
 
@@ -29,7 +30,7 @@ class Timer:
         assert self._started is not None, f"the timer {self.name!r} has not been started"
         self._intervals.append((self._started, Moment()))
         self._started = None
-        self._add_up(keep=_MAX_OPEN_INTERVALS)
+        self._add_up(keep=_MAX_OPEN_INTERVALS if is_accelerator() else 0)
 
     def reset(self) -> None:
         """Stop, and forget the time so far."""

@@ -1,7 +1,8 @@
 """Weights that several ranks hold: across data-parallel replicas, and tied across stages."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron import mpu
+from megatron.buffers import copied_buffers
 from megatron.distributed.collectives import from_all_ranks
 from megatron.distributed.gradient_buffer import main_gradient
 from megatron.mpu import groups
@@ -19,6 +21,17 @@ def broadcast_from_first_replica(module: nn.Module) -> None:
     if mpu.get_data_parallel_world_size() > 1:
         for tensor in chain(module.parameters(), module.buffers()):
             _broadcast(tensor, mpu.get_data_parallel_group())
+
+
+@contextmanager
+def first_replicas_buffers(chunks: Sequence[nn.Module]) -> Iterator[None]:
+    """Inside, all replicas have the running statistics that a checkpoint would hold."""
+    has_replicas = mpu.get_data_parallel_world_size() > 1
+    modules = [module for chunk in chunks for module in chunk.modules() if has_replicas]
+    with copied_buffers(modules) as buffers:
+        for buffer in buffers:
+            _broadcast(buffer, mpu.get_data_parallel_group())
+        yield
 
 
 def tied_weight(chunks: Sequence[Any]) -> Tensor | None:

@@ -30,8 +30,13 @@ def materialize(model: nn.Module, seed: int, unwanted: Container[int] = ()) -> N
     wanted = {key for key in empty if key not in unwanted}
     ready = [t for t in _tensors(model) if not t.is_meta]
     scratch = _bytes(max((t.nbytes for key, t in empty.items() if key not in wanted), default=0))
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for rnn in recurrent:  # which watch their weights through references that forbid a swap
+        rnn._flat_weight_refs = []
     for key, tensor in empty.items():
         _give_memory(tensor, _bytes(tensor.nbytes).fill_(_UNSET) if key in wanted else scratch)
+    for rnn in recurrent:
+        rnn._init_flat_weights()
     versions = {key: empty[key]._version for key in wanted}
 
     real, seen = {id(t) for t in ready}, set[int]()
@@ -48,6 +53,7 @@ def materialize(model: nn.Module, seed: int, unwanted: Container[int] = ()) -> N
         for tensor, value in zip(spared, values, strict=True):
             tensor.copy_(value)
         seen |= {id(t) for t in own if id(t) in wanted and _is_filled(t, versions[id(t)])}
+    scratch.fill_(_UNSET)
     _check_filled(model, versions)
 
 

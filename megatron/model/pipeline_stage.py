@@ -1,20 +1,29 @@
 """Cutting a plain module, given as its sequence of blocks, into pipeline stages."""
 
 from argparse import Namespace
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from megatron import device, mpu
+from megatron.buffers import copied_buffers
 from megatron.errors import UsageError
 from megatron.fallback import global_args
-from megatron.model.blocks import Block, Keywords, as_module
+from megatron.model.blocks import (
+    Block,
+    Keywords,
+    as_module,
+    check_blocks_belong,
+    leftovers,
+    stored_tensors,
+)
 from megatron.model.materializing import materialize
 from megatron.mpu import groups
 from megatron.mpu.placements import aliases_in
@@ -27,8 +36,8 @@ class PipelineStage(nn.Module):
     """The current stage's part of `model`, whose forward pass is `before`, `layers` and `after`.
 
     `--pipeline-layers` shares out the `layers`. The first stage also runs `before`, and the last
-    `after`. A block is a module, or a function that uses no parameters, and gets what the one
-    before it returned, a tuple as several arguments.
+    `after`. A block is a module, or a function, and gets what the one before it returned, a tuple
+    as several arguments. Tensors of the model that no block holds are held by every stage.
 
     Call it as `stage(*inputs, **shared)` on every stage. `inputs` go to the first block, and each
     of `shared` to every block that has a parameter of its name.
@@ -60,41 +69,55 @@ class PipelineStage(nn.Module):
         self._recomputed_together = args.checkpoint_num_layers
         self._distributes = args.distribute_checkpointed_activations
 
-        _check_parameters(model, blocks)
         if len(spans) > 1 and vars(model).setdefault("_cut_for", stage) != stage:
             raise UsageError(
                 "the model provider, which is called for each chunk of an interleaved pipeline, "
                 "has cut one model twice.\nBuild the model anew in each call."
             )
         self.blocks = nn.ModuleList(blocks[self._span.start : self._span.stop])
+        self.leftovers = leftovers(model, blocks)
+        self._whole_model = WeakSet(model.modules())  # of which functions may keep parts alive
         own = set(map(id, self.parameters()))
-        used = {id(p) for block in blocks for p in block.parameters()}
-        materialize(model, args.seed, unwanted=used - own)
-        _check_parameters(model, blocks)  # which `reset_parameters` may have replaced
-        self._take_names(model, blocks, spans, stage)
+        foreign = {name: p for name, p in model.named_parameters() if id(p) not in own}
+        materialize(model, args.seed, unwanted=set(map(id, foreign.values())))
+        check_blocks_belong(model, blocks)
+        for name, parameter in foreign.items():
+            if parameter.is_floating_point() and not parameter.is_meta:
+                parameter.requires_grad_().register_hook(partial(_refuse_hidden_use, name))
+        self._take_names(model, [nn.ModuleList(blocks[s.start : s.stop]) for s in spans])
 
-    def _take_names(
-        self, model: nn.Module, blocks: Sequence[nn.Module], spans: Sequence[range], stage: int
-    ) -> None:
-        holders: dict[int, set[int]] = defaultdict(set)
-        for holder, span in enumerate(spans):
-            for tensor in chain(*(_stored(blocks[number]).values() for number in span)):
-                holders[id(tensor)].add(holder)
-        self.aliases, names = aliases_in(model), {}
-        self.spare = nn.Module()  # what the model stores and no block holds
-        for name, tensor in _stored(model).items():
-            if name in self.aliases:
-                continue
-            if id(tensor) not in holders and stage == 0:
-                self.spare.register_buffer(name.replace(".", "/"), spare := tensor.detach())
-                names[id(spare)] = name
-            elif tensor.requires_grad and stage not in holders[id(tensor)]:
-                tensor.register_hook(partial(_refuse_hidden_use, name))
-            names[id(tensor)] = name
-
-        own = _stored(self)
+    def _take_names(self, model: nn.Module, stages: Sequence[nn.Module]) -> None:
+        everywhere = set(map(id, stored_tensors(self.leftovers).values()))
+        holders = Counter(
+            chain(*({*map(id, stored_tensors(each).values()), *everywhere} for each in stages))
+        )
+        self.aliases = aliases_in(model)
+        names = {
+            id(t): name for name, t in stored_tensors(model).items() if name not in self.aliases
+        }
+        own = stored_tensors(self)
         self.global_names = {name: names[id(tensor)] for name, tensor in own.items()}
-        self._tied = {self.global_names[n]: n for n, t in own.items() if len(holders[id(t)]) > 1}
+        self._tied = {
+            self.global_names[name]: name for name, t in own.items() if holders[id(t)] > 1
+        }
+
+    def train(self, mode: bool = True) -> "PipelineStage":
+        for module in self._whole_model:
+            module.training = mode
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PipelineStage":
+        """PyTorch's would give each holder of a shared buffer a copy of its own."""
+        done: dict[Tensor, Tensor] = {}
+
+        def once(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, nn.Parameter):
+                return fn(tensor)
+            if tensor not in done:
+                done[tensor] = fn(tensor)
+            return done[tensor]
+
+        return super()._apply(once, recurse)
 
     def tied_tensors(self) -> dict[str, Tensor]:
         """Those that other stages hold too, by their names in the whole model."""
@@ -112,19 +135,32 @@ class PipelineStage(nn.Module):
         self._check_shared(shared)
         if self._is_first:
             value: Any = inputs[0] if len(inputs) == 1 else inputs
+        elif self._received is None:
+            raise UsageError(
+                "a later pipeline stage was called with nothing from the one before it.\n"
+                "Call the model once in each forward step, and use predict() outside of one."
+            )
         else:
             value, self._received = _writable(self._received), None
         number = self._span.start
         while number < self._span.stop:
             if self.recompute_granularity and number in self._layers and torch.is_grad_enabled():
                 stop = min(number + self._recomputed_together, self._layers.stop, self._span.stop)
-                run = partial(self._run, range(number, stop), shared)
+                run = partial(self._run_or_repeat, count(), range(number, stop), shared)
                 value = mpu.checkpoint(run, *_arguments(value), distribute=self._distributes)
             else:
                 stop = number + 1
                 value = self._run(range(number, stop), shared, *_arguments(value))
             number = stop
         return value
+
+    def _run_or_repeat(
+        self, runs: Iterator[int], numbers: range, shared: Mapping[str, Any], *arguments: Any
+    ) -> Any:
+        """The inputs must outlast the first run, and running statistics must skip the second."""
+        blocks = (self.blocks[number - self._span.start] for number in numbers)
+        with copied_buffers(chain(*(block.modules() for block in blocks)) if next(runs) else ()):
+            return self._run(numbers, shared, *_writable(arguments))
 
     def _run(self, numbers: range, shared: Mapping[str, Any], *arguments: Any) -> Any:
         for number in numbers:
@@ -154,11 +190,6 @@ def _writable(message: Message) -> Any:
     return tree_map_only(Tensor, lambda t: t.clone() if t.requires_grad else t, message)
 
 
-def _stored(module: nn.Module) -> dict[str, Tensor]:
-    entries = module.state_dict(keep_vars=True).items()
-    return {name: value for name, value in entries if isinstance(value, Tensor)}
-
-
 def _spans(counts: Sequence[int], before: int, after: int) -> list[range]:
     """The numbers of each stage's blocks."""
     starts = [before + stage_layers(counts, stage).start for stage in range(1, len(counts))]
@@ -184,24 +215,6 @@ def _cost(block: nn.Module, of_memory: bool) -> int:
     """Its parameters. As computation, an embedding is only a look-up."""
     modules = (m for m in block.modules() if of_memory or not isinstance(m, nn.Embedding))
     return 1 + sum(p.numel() for module in modules for p in module.parameters(recurse=False))
-
-
-def _check_parameters(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
-    known = set(map(id, _stored(model).values()))
-    for block in blocks:
-        for name, tensor in _stored(block).items():
-            if id(tensor) not in known:
-                raise UsageError(
-                    f"the block {type(block).__name__} has a tensor {name} that the model does "
-                    "not.\nMake it a part of the model, which gives it its name in checkpoints."
-                )
-    used = {id(p) for block in blocks for p in block.parameters()}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and id(parameter) not in used:
-            raise UsageError(
-                f"the model's parameter {name} is in none of its blocks, so it would not be "
-                "trained.\nList the module that holds it, or call requires_grad_(False) on it."
-            )
 
 
 def _refuse_hidden_use(name: str, gradient: Tensor) -> NoReturn:

@@ -65,8 +65,8 @@ def build_deferred(build: Callable[[], nn.Module]) -> nn.Module:
     finally:
         _deferring = False
     print_rank_0(
-        "note: the model provider uses the values of the weights, so each rank builds its whole "
-        "stage before that is sharded."
+        "note: the model provider uses the values of the weights, or fills a model from the meta "
+        "device, so each rank builds its whole stage before that is sharded."
     )
     return build()
 

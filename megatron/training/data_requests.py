@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset
 
-from megatron import mpu
+from megatron import device, mpu
 from megatron.checkpointing.position import samples_requested, warn_of_another_order
 from megatron.console import print_rank_0
 from megatron.data._cache import indexes_put_off
@@ -26,6 +26,7 @@ from megatron.data.mix import Mix, Share, first_position, later_seed
 from megatron.data.sources import SampledDataset, members_of
 from megatron.errors import UsageError
 from megatron.global_vars import get_own_args
+from megatron.mpu.random import derive_seed, host_generators_seeded
 
 DatasetProvider = Callable[[list[int]], Sequence[Any]]
 
@@ -245,7 +246,9 @@ def _provide(provider: DatasetProvider, request: list[int], seed: int) -> Sequen
     args = get_own_args()
     run_seed, args.seed = args.seed, seed  # which is where providers look for it
     try:
-        datasets = provider(list(request))
+        # A split that is drawn at random must be the same on every rank, chunk and run.
+        with host_generators_seeded(draws := derive_seed(seed, "data sets")), device.seeded(draws):
+            datasets = provider(list(request))
     finally:
         args.seed = run_seed
     if not isinstance(datasets, Sequence) or len(datasets) != 3:

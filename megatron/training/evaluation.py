@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from megatron.console import print_rank_0, print_rank_last
 from megatron.distributed.losses import Logged, average_logged, kind_of
+from megatron.distributed.replicas import first_replicas_buffers
 from megatron.global_vars import (
     get_args,
     get_current_global_batch_size,
@@ -70,7 +71,7 @@ def evaluating(model: Sequence[nn.Module]) -> Iterator[None]:
     for chunk in model:
         chunk.eval()
     try:
-        with get_timers().set_aside():
+        with get_timers().set_aside(), first_replicas_buffers(model):
             yield
     finally:
         for chunk in model:

@@ -38,7 +38,8 @@ def build_chunks(provider: ModelProvider) -> list[nn.Module]:
         ends, module = _ends_for(provider), None
         if ends:
             module = _build(provider, ends)
-        if module is None or (isinstance(module, PipelineStage) and groups.get_stage() > 0):
+        # The first stage builds again too, so that all call `main_process_first` equally often.
+        if module is None or (pipelined and isinstance(module, PipelineStage)):
             del module  # before the second takes as much memory again
             _restore(first_stages)
             module = _build(provider, ends)

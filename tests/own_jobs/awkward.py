@@ -35,7 +35,7 @@ class Head(nn.Linear):
 
 
 class Awkward(nn.Module):
-    """Layers 0, 2 and 3 share a weight, and so do the two ends."""
+    """Layers 0, 2 and 3 share a weight, as do the two ends. Functions use parts of the model."""
 
     def __init__(self, dropout=0.0):
         super().__init__()
@@ -46,19 +46,20 @@ class Awkward(nn.Module):
         for number in (2, 3):
             self.layers[number].linear.weight = self.layers[0].linear.weight
         self.register_buffer("version", torch.tensor([3]))
+        self.shift, self.dropout = nn.Parameter(torch.randn(WIDTH)), nn.Dropout(dropout)
 
     def blocks(self):
         def start(x):
-            return x, x.new_zeros(()), torch.tensor(1)
+            return self.dropout(x + self.shift), x.new_zeros(()), torch.tensor(1)
 
-        after = [lambda x, *rest: (x.tanh_(), *rest), self.head]
+        after = [lambda x, *rest: (x.tanh_() * self.version * self.shift, *rest), self.head]
         return {"before": [self.embedding, start], "layers": self.layers, "after": after}
 
     def forward(self, ids, mask):
         values = self.blocks()["before"][1](self.embedding(ids))
         for layer in self.layers:
             values = layer(*values, mask=mask)
-        return self.head(values[0].tanh(), *values[1:])
+        return self.head(values[0].tanh() * 3 * self.shift, *values[1:])
 
 
 class Sentences:

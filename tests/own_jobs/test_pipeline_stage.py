@@ -1,12 +1,15 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import random_split
 
-from megatron import get_args, mpu
+from megatron import get_args, main_process_first, mpu
 from megatron.conversion import export_state_dict
+from megatron.data.batches import next_batch
 from megatron.errors import UsageError
 from megatron.model import PipelineStage
 from megatron.model.materializing import materialize
+from megatron.schedules import forward_step
 from megatron.training import get_model, predict
 from tests.own_jobs import awkward
 from tests.own_jobs.awkward import Awkward, Sentences
@@ -78,6 +81,53 @@ def test_a_save_resumes_on_another_split(alone):
     assert_tensors_close(resumed.weights, alone[0].weights, 1e-5)
 
 
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(2, 2), nn.LeakyReLU(inplace=True), nn.BatchNorm1d(2), nn.Linear(2, 2)
+        )
+        self.dropout, table = nn.Dropout(0.5), torch.rand(2)
+        for module in (self, self.layers[0], self.layers[3]):
+            module.register_buffer("table", table)
+
+
+def stateful_stage(pre_process=True, post_process=True):
+    with main_process_first():
+        model = Stateful()
+    return PipelineStage(model, model.layers, after=[lambda x: model.dropout(x) * model.table])
+
+
+def random_datasets(sample_counts):
+    return *random_split(torch.randn(48, 2), [32, 16]), None
+
+
+def stateful_step(data_iterator, model):
+    x = next_batch(data_iterator)
+    return model(x), lambda output: (loss := (output - x).square().mean(), {"loss": loss})
+
+
+@pytest.mark.slow
+def test_running_statistics_random_splits_and_functions_follow_the_run(tmp_path):
+    providers = {
+        "datasets": random_datasets,
+        "model": stateful_stage,
+        "forward_step": stateful_step,
+    }
+    flags = "--bf16 --micro-batch-size 4 --full-validation"
+    split = (
+        f"--pipeline-layers 1,1,1,1 --checkpoint-activations --save {tmp_path} --save-interval 9"
+    )
+    run = awkward.train(f"{flags} {split}", Layout(pipeline=2, data=2), **providers)
+    saved = export_state_dict(tmp_path)
+    assert saved["layers.2.num_batches_tracked"] == 2
+    assert saved["table"] is saved["layers.3.table"]
+    assert run.losses[0] == pytest.approx(awkward.train(flags, **providers).losses[0], rel=1e-6)
+
+    again = awkward.train(f"{flags} --skip-train --load {tmp_path}", **providers)
+    assert again.values("loss", "valid") == pytest.approx(run.values("loss", "valid"), rel=1e-6)
+
+
 def _predict():
     jobs.initialize("--pipeline-model-parallel-size 2 --pipeline-layers 1,1,1,1", awkward.FLAGS)
     model = get_model(awkward.stage)
@@ -109,11 +159,23 @@ def _mistakes():
     get_args().pipeline_layers = None
     mpu.set_pipeline_model_parallel_world_size(2)
     mpu.set_pipeline_model_parallel_rank(1)
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2))
     last = PipelineStage(model, model, after=[lambda x: x @ model[0].weight])
     last.set_input_tensor(torch.ones(2))
     with pytest.raises(UsageError, match=r"0\.weight is used on a stage whose blocks do not"):
         last().sum().backward()
+    with pytest.raises(UsageError, match="nothing from the one before it"):
+        last()
+
+    mpu.set_pipeline_model_parallel_rank(0)
+    first = awkward.stage()
+
+    def changes_the_output(data_iterator, model):
+        x, *others = model(torch.tensor([[1]]), mask=torch.ones(1, 1))
+        return (x.tanh(), *others), None
+
+    with pytest.raises(UsageError, match="return that output as it is"):
+        forward_step(changes_the_output, None, first, None, [])
 
 
 def test_a_model_that_would_train_wrongly_is_refused():
@@ -126,6 +188,7 @@ class Filled(nn.Module):
         self.embedding, self.head = nn.Embedding(50, 8), nn.Linear(8, 50)
         self.head.weight = self.embedding.weight
         self.layer, self.norm = nn.TransformerEncoderLayer(8, 2, 8), nn.BatchNorm1d(8)
+        self.lstm = nn.LSTM(2, 2)
         self.gain = nn.Parameter(torch.empty(8))
         self.register_buffer("none", torch.empty(3, dtype=torch.int64))
         self.register_buffer("mask", torch.empty(2, 2, dtype=torch.bool), persistent=False)
@@ -152,6 +215,7 @@ def test_a_meta_model_is_filled_alike_whatever_a_rank_needs_of_it():
     assert whole.head.weight is whole.embedding.weight and whole.head.weight.std() > 0.8
     assert isinstance(whole.gain, nn.Parameter) and whole.gain.requires_grad
     assert whole.layer.linear1.weight.min() >= 4 and whole.layer.self_attn.in_proj_weight.std() > 0
+    assert whole.lstm(torch.ones(1, 2))[0].isfinite().all()
     assert whole.norm.running_var.tolist() == [1] * 8 and whole.mask.sum() == 3
     assert torch.equal(whole.gain, part.gain) and not torch.equal(whole.gain, other.gain)
 
