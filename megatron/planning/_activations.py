@@ -40,10 +40,15 @@ def keeps_scores(job: Job, layout: Layout) -> bool:
 
 
 def keeps_logits(job: Job, layout: Layout) -> bool:
-    return _logit_bytes(job, layout) <= MAX_KEPT_LOGIT_BYTES
+    return _all_logit_bytes(job, layout) <= MAX_KEPT_LOGIT_BYTES
 
 
-def _logit_bytes(job: Job, layout: Layout) -> float:
+def logit_bytes(job: Job, layout: Layout) -> float:
+    """Of those that are made at one time."""
+    return _all_logit_bytes(job, layout) if keeps_logits(job, layout) else MAX_KEPT_LOGIT_BYTES / 4
+
+
+def _all_logit_bytes(job: Job, layout: Layout) -> float:
     tokens = layout.micro_batch * job.seq_length * job.scored_share
     return tokens * job.vocab_rows(layout.tensor) * job.element_bytes
 
@@ -128,13 +133,13 @@ def embedding_bytes(job: Job, layout: Layout, on_cpu: bool) -> float:
 @lru_cache(maxsize=1024)
 def head(job: Job, layout: Layout, on_cpu: bool) -> Footprint:
     """The final norm, the output layer and the loss."""
-    size, logits = job.element_bytes, _logit_bytes(job, layout)
+    size, logits = job.element_bytes, logit_bytes(job, layout)
     hidden = layout.micro_batch * job.seq_length * job.config.hidden_size
     normed = hidden / layout.stream_shards * _norm_input_bytes(job, on_cpu) * job.scored_share
     inputs = size * hidden * (1 + 4 * job.scored_share if job.bert else 1)
     is_kept = keeps_logits(job, layout)
     # A piece is made while the one before it is still alive.
-    passing = size * hidden + (0 if is_kept else MAX_KEPT_LOGIT_BYTES / 2)
+    passing = size * hidden + (0 if is_kept else 2 * logits)
     widened = _WIDENED_ELEMENTS_CPU if on_cpu else _WIDENED_ELEMENTS_GPU
     passing += 2 * 4 * min(logits / size, widened)
     table = job.vocab_rows(layout.tensor) * job.config.hidden_size

@@ -69,9 +69,14 @@ class Layout:
         """Among how many ranks the tokens of the residual stream are shared out."""
         return self.tensor if self.sequence_parallel else 1
 
-    @property
+    @cached_property
+    def stage_view(self) -> Layout:
+        """Only what matters within a stage, so that many layouts share one calculation."""
+        return replace(self, chunks=1, schedule="1f1b", split=None, layers_per_chunk=None)
+
+    @cached_property
     def layer_view(self) -> Layout:
-        """Only what matters within a layer, so that many layouts share one calculation."""
+        """The same within a layer."""
         return Layout(
             self.tensor,
             micro_batch=self.micro_batch,

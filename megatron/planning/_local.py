@@ -24,8 +24,6 @@ from megatron.planning._machine import Kernel, Machine, Passes
 
 # In a model, a call finds neither its code nor its objects in the caches, as it does in a loop.
 _COLD_CALL = 2.0
-# What training keeps resident beyond a probe: its modules, the data, the threads' buffers.
-_TRAINING_BYTES = 20 * 2**20
 
 
 def measure(job: Job, devices: int) -> "Local":
@@ -37,8 +35,7 @@ def measure(job: Job, devices: int) -> "Local":
             "Plan for a cluster with a hardware file."
         )
     results = _run_probes(job, ranks)
-    runtime = 0 if device.is_accelerator() else results[0][0] + _TRAINING_BYTES
-    return Local(job, [timings for _, timings in results], devices, runtime)
+    return Local(job, [timings for _, timings in results], devices, runtime=results[0][0])
 
 
 def _processors() -> int:

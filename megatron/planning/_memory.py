@@ -12,9 +12,10 @@ from megatron.planning._stages import Ranks, Stage, actions, enough_microbatches
 CPU_RUNTIME_BYTES = 320 * 2**20
 """What Python, PyTorch's CPU build and this package keep resident, where that is not measured."""
 
-# A heap that keeps its freed pages is larger than its live tensors, by this share of those that
-# come and go.
-_HEAP_GAPS = 0.15
+# glibc seldom fits an aligned block into the room that one of its size has left. So a heap that
+# keeps its pages has gaps: these multiples of all that comes and goes, of a layer's temporaries,
+# and of the logits.
+_GAPS_IN_ALL, _GAPS_IN_LAYER, _GAPS_IN_LOGITS = 0.1, 2.5, 0.75
 # Tensors on their way between stages.
 _IN_TRANSIT = 3
 
@@ -130,8 +131,6 @@ def _memory(
     deferred: _Held,
 ) -> Memory:
     activations, workspace = _dynamic(job, layout, ranks, on_cpu, waiting, deferred)
-    if on_cpu and not returns_freed_pages(layout):
-        workspace += _HEAP_GAPS * (activations + workspace)
     size, count = job.element_bytes, ranks.parameters
     held = count / layout.shards if layout.sharding == "fsdp" else count
     tensors = job.moments + (size < 4)
@@ -171,6 +170,10 @@ def _dynamic(
     workspace += making_mask + _IN_TRANSIT * stream * (layout.pipeline > 1)
     if layout.sharding == "fsdp":
         workspace += _gathered(job, ranks)
+    if on_cpu and not returns_freed_pages(layout):
+        workspace += _GAPS_IN_ALL * (kept + workspace)
+        workspace += _GAPS_IN_LAYER * layer.passing * bool(ranks.layers)
+        workspace += _GAPS_IN_LOGITS * _activations.logit_bytes(job, view) * bool(waiting.heads)
     return kept, workspace
 
 

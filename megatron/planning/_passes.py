@@ -15,7 +15,22 @@ _LAYER_CALLS, _STAGE_CALLS, _FSDP_CALLS = 10, 20, 40
 _ALLOCATED = 1.5
 
 
-def stage_passes(job: Job, layout: Layout, machine: Machine, ranks: Ranks, stage: Stage) -> Passes:
+def layer_seconds(job: Job, layout: Layout, machine: Machine) -> float:
+    """The mean rank's time in its layers in a step, which no split or schedule can beat."""
+    layer, last_layer, *_ = _parts(job, layout.layer_view, machine, False)
+    work = (job.config.num_layers - 1) * layer.total + last_layer.total
+    return job.microbatches(layout) * work / layout.pipeline
+
+
+def chunk_passes(job: Job, layout: Layout, machine: Machine, ranks: Ranks) -> list[Passes]:
+    weights = ranks.layer_parameters, ranks.other_parameters
+    return [_stage(job, layout.stage_view, machine, stage, *weights) for stage in ranks.stages]
+
+
+@lru_cache(maxsize=4096)
+def _stage(
+    job: Job, layout: Layout, machine: Machine, stage: Stage, in_layer: int, in_ends: int
+) -> Passes:
     view = layout.layer_view
     maps_pages = machine.is_cpu and returns_freed_pages(layout)
     layer, last_layer, embedding, head = _parts(job, view, machine, maps_pages)
@@ -27,9 +42,8 @@ def stage_passes(job: Job, layout: Layout, machine: Machine, ranks: Ranks, stage
     if layout.pipeline > 1:
         passes += _both(_between_stages(job, layout, machine) * (2 - stage.first - stage.last) / 2)
     if layout.sharding == "fsdp":
-        ends = ranks.other_parameters * (stage.first or stage.last)
-        passes += _fsdp(job, layout, machine, ranks.layer_parameters, layer) * stage.layers
-        passes += _fsdp(job, layout, machine, ends, Passes())
+        passes += _fsdp(job, layout, machine, in_layer, layer) * stage.layers
+        passes += _fsdp(job, layout, machine, in_ends, Passes()) * (stage.first or stage.last)
     return passes
 
 

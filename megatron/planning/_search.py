@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from heapq import heapify, heappop, heappush
 from itertools import product
 from math import gcd, inf, isqrt
 from typing import Any
@@ -10,6 +11,7 @@ from megatron.pipeline.builders import SCHEDULES
 from megatron.planning._job import Job, Layout
 from megatron.planning._machine import Machine
 from megatron.planning._memory import Memory, least_memory, peak_memory
+from megatron.planning._passes import layer_seconds
 from megatron.planning._step import Step, Timing
 
 MAX_CHUNKS, MAX_MICRO_BATCH = 8, 256
@@ -45,14 +47,9 @@ class Search:
     def fastest(self, count: int) -> list[Prediction]:
         """Best first. Of layouts that differ only in their options for memory, one is listed."""
         job, machine = self.job, self.machine
-        bounded = [
-            (Step(job, layout, machine).least_seconds() / job.batch(layout), layout)
-            for layout in self.layouts()
-            if self._least_memory(layout) <= machine.usable_bytes
-        ]
         best: dict[Any, Prediction] = {}
         to_beat = inf
-        for least, layout in sorted(bounded, key=lambda entry: entry[0]):
+        for least, layout in self._most_promising():
             if least >= to_beat:
                 break
             kind = (
@@ -70,6 +67,25 @@ class Search:
                 times = sorted(found.seconds_per_sample for found in best.values())
                 to_beat = times[count - 1] if len(times) >= count else inf
         return sorted(best.values(), key=lambda found: found.seconds_per_sample)[:count]
+
+    def _most_promising(self) -> Iterator[tuple[float, Layout]]:
+        """Layouts that may fit, by the least that a sample can take.
+
+        A rough bound orders them first, so that most never need the closer one.
+        """
+        job, machine = self.job, self.machine
+        queue = [
+            (layer_seconds(job, layout, machine) / job.batch(layout), order, False, layout)
+            for order, layout in enumerate(self.layouts())
+        ]
+        heapify(queue)
+        while queue:
+            least, order, is_close, layout = heappop(queue)
+            if is_close:
+                yield least, layout
+            elif self._least_memory(layout) <= machine.usable_bytes:
+                least = Step(job, layout, machine).least_seconds() / job.batch(layout)
+                heappush(queue, (least, order, True, layout))
 
     def smallest(self) -> tuple[Layout, Memory] | None:
         """The layout that needs the least memory, or None if training accepts none."""

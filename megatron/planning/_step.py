@@ -6,7 +6,7 @@ from megatron.pipeline.actions import Backward, Compute, Forward
 from megatron.pipeline.simulator import simulate
 from megatron.planning._job import Job, Layout
 from megatron.planning._machine import Machine, Passes
-from megatron.planning._passes import exposed, stage_passes
+from megatron.planning._passes import chunk_passes, exposed
 from megatron.planning._stages import Ranks, actions, enough_microbatches, ranks_of
 
 # Small operations for each layer's dozen parameters in the update, and for the step's logging.
@@ -27,8 +27,7 @@ class Step:
         self._microbatches = job.microbatches(layout)
         self._splits_backward = layout.schedule == "zero-bubble"
         self._ranks = [
-            (ranks, [stage_passes(job, layout, machine, ranks, stage) for stage in ranks.stages])
-            for ranks in ranks_of(job, layout)
+            (ranks, chunk_passes(job, layout, machine, ranks)) for ranks in ranks_of(job, layout)
         ]
         self._tail = max(self._after_schedule(ranks, passes) for ranks, passes in self._ranks)
 

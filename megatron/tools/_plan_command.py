@@ -24,7 +24,9 @@ _USUAL_VOCABULARIES = {
 }
 _OTHER_VOCABULARY = 32000, "Llama 2's"
 
-VALUE_FLAGS = {
+_UNCOUNTED = "--compile", "--distill-teacher", "--qat", "--mixed-qat", "--async-save"
+
+_VALUE_FLAGS = {
     "tensor": "--tensor-model-parallel-size",
     "pipeline": "--pipeline-model-parallel-size",
     "micro_batch": "--micro-batch-size",
@@ -47,14 +49,14 @@ _SWITCHES = {
 
 def layout_flags(layout: Layout) -> list[str]:
     words, plain = [], Layout()
-    for name, flag in VALUE_FLAGS.items():
+    for name, flag in _VALUE_FLAGS.items():
         value = getattr(layout, name)
         if name in ("tensor", "pipeline", "micro_batch") or value != getattr(plain, name):
             words += [flag, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]
-    switches = ((flag, *setting) for flag, setting in _SWITCHES.items())
-    return words + [
-        f for f, name, on in switches if name != "recompute" and getattr(layout, name) == on
-    ]
+    for flag, (name, value) in _SWITCHES.items():
+        if name not in _VALUE_FLAGS and getattr(layout, name) == value:
+            words.append(flag)
+    return words
 
 
 @contextmanager
@@ -87,7 +89,10 @@ class Command:
         args.padded_vocab_size = args.trained_vocab_size = vocab_size
         self.job = Job.from_args(args, global_batch=as_given.global_batch_size)
 
-        names = {name for name, flag in VALUE_FLAGS.items() if flag in self._given}
+        if uncounted := [flag for flag in _UNCOUNTED if flag in self._given]:
+            self.notes.append(f"the predictions are for the run without {' and '.join(uncounted)}.")
+
+        names = {name for name, flag in _VALUE_FLAGS.items() if flag in self._given}
         names |= {name for flag, (name, _) in _SWITCHES.items() if flag in self._given}
         self.fixed: dict[str, Any] = {name: getattr(Layout.from_args(args), name) for name in names}
         """The fields of `Layout` that the command sets."""
@@ -100,7 +105,7 @@ class Command:
     def _smallest_job(self, args: Namespace) -> tuple[int, list[str]]:
         """Ranks, and flags for what is left to the search, under which the rest can be checked."""
         stages, more = args.pipeline_model_parallel_size, []
-        if VALUE_FLAGS["pipeline"] not in self._given:
+        if _VALUE_FLAGS["pipeline"] not in self._given:
             length, counts = args.num_layers_per_virtual_pipeline_stage, args.pipeline_layers
             stages = 2 if length else 1
             if isinstance(counts, list):
@@ -108,14 +113,14 @@ class Command:
                 sizes = range(stages, len(counts) + 1)
                 fitting = (n for n in sizes if n * -(-chunks // n) == len(counts))
                 stages = next(fitting, stages)
-            more += [VALUE_FLAGS["pipeline"], str(stages)]
+            more += [_VALUE_FLAGS["pipeline"], str(stages)]
         if args.micro_batch_size is None:
             if args.global_batch_size is None:
                 raise UsageError(
                     "the command has no batch size.\n"
                     "Add --global-batch-size, and leave out --micro-batch-size to have it chosen."
                 )
-            more += [VALUE_FLAGS["micro_batch"], "1"]
+            more += [_VALUE_FLAGS["micro_batch"], "1"]
         ranks = args.tensor_model_parallel_size * stages * (args.data_parallel_shard_size or 1)
         return max(1, ranks), more
 
@@ -132,21 +137,9 @@ class Command:
             return False
         return Layout.from_args(args) == layout
 
-    def without(self, *names: str) -> "Command":
-        """The command less the flags that set these fields of `Layout`."""
-        valued = {VALUE_FLAGS.get(name) for name in names}
-        switches = {flag for flag, (name, _) in _SWITCHES.items() if name in names}
-        words, kept = iter(self._argv), []
-        for word in words:
-            if word in valued:
-                next(words)
-            elif word.partition("=")[0] not in valued | switches:
-                kept.append(word)
-        return Command(kept, self._kind, self.job.config.vocab_size)
-
     def flags_that_set(self, name: str) -> list[str]:
         switches = (flag for flag, setting in _SWITCHES.items() if setting[0] == name)
-        return [flag for flag in (VALUE_FLAGS.get(name, ""), *switches) if flag in self._given]
+        return [flag for flag in (_VALUE_FLAGS.get(name, ""), *switches) if flag in self._given]
 
     def _guess_kind(self, args: Namespace) -> str:
         if args.tokenizer_type is None:

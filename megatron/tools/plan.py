@@ -8,8 +8,8 @@ import json
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from megatron.arguments.parser import _Parser
 from megatron.console import ending_with_the_reader
@@ -82,14 +82,14 @@ def _search(command: Command, machine: Machine, devices: int) -> Search:
 def _remedies(command: Command, machine: Machine, devices: int) -> Iterator[str]:
     """Changes of which each is enough for some layout to fit."""
     search, names = _search(command, machine, devices), sorted(command.fixed)
-    for freed in [*([name] for name in names), *([names] if len(names) > 1 else [])]:
-        with suppress(UsageError):  # other flags may need the one that was taken out
-            if _search(command.without(*freed), machine, devices).has_room():
-                flags = (flag for name in freed for flag in command.flags_that_set(name))
-                yield f"leave out {' '.join(flags)}"
-                names = []
-        if not names:
-            break
+
+    def has_room_without(*freed: str) -> bool:
+        fixed = {name: value for name, value in search.fixed.items() if name not in freed}
+        return replace(search, fixed=fixed, accepts=lambda _: True).has_room()
+
+    if names and has_room_without(*names):
+        for freed in [[name] for name in names if has_room_without(name)] or [names]:
+            yield "leave out " + " ".join(chain.from_iterable(map(command.flags_that_set, freed)))
     if not machine.is_cpu and replace(search, fixed={**search.fixed, "offload": True}).has_room():
         yield "add --optimizer-cpu-offload"
     if machine.name != "local":

@@ -29,4 +29,5 @@ def print_memory_estimate(model: Sequence[nn.Module]) -> None:
     on_cpu = not device.is_accelerator()
     job, layout = Job.from_args(args, bert=bert), Layout.from_args(args)
     memory = peak_memory(job, layout, on_cpu, CPU_RUNTIME_BYTES * on_cpu)
-    print_rank_0(f"> estimated peak memory of the fullest rank: {memory}")
+    besides = ", besides what distillation takes" if args.distill_teacher else ""
+    print_rank_0(f"> estimated peak memory of the fullest rank: {memory}{besides}")

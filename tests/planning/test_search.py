@@ -8,6 +8,7 @@ from megatron.planning import _memory, _step
 from megatron.planning._data_sheet import DataSheet
 from megatron.planning._hardware import read_hardware
 from megatron.planning._job import Layout
+from megatron.planning._passes import layer_seconds
 from megatron.planning._search import Search, predict
 from tests.planning.support import command, sizes
 
@@ -25,7 +26,7 @@ def test_pruning_finds_what_trying_everything_does():
     for found in everything:
         assert _memory.least_memory(job, found.layout, False, 0) <= found.memory.total
         least = _step.Step(job, found.layout, machine).least_seconds()
-        assert least <= found.timing.seconds * (1 + 1e-9)
+        assert layer_seconds(job, found.layout, machine) <= least <= found.timing.seconds
 
     def speed(found):
         return found.timing.seconds
