@@ -30,7 +30,7 @@ class Hardware:
     link_gb_per_second: float
     network_gb_per_second: float
     host_gb_per_second: float = 32.0
-    sustained_share: float = 0.85
+    sustained_share: float = 0.84
     unfused_attention: bool = False
 
 

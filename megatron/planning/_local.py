@@ -23,7 +23,7 @@ from megatron.planning._job import Job
 from megatron.planning._machine import Kernel, Machine, Passes
 
 # In a model, a call finds neither its code nor its objects in the caches, as it does in a loop.
-_COLD_CALL = 2.0
+_COLD_CALL = 1.5
 
 
 def measure(job: Job, devices: int) -> "Local":

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from megatron.planning import _activations
+from megatron.planning import _activations, _pages
 from megatron.planning._job import Job, Layout
 from megatron.planning._machine import Machine, Passes
 from megatron.planning._memory import returns_freed_pages
@@ -10,9 +10,7 @@ from megatron.planning._stages import Ranks, Stage
 
 # Python's work around the kernels, in small operations: for each pass through a layer, through a
 # stage (the batch, the mask, the timers), and through a unit of FSDP.
-_LAYER_CALLS, _STAGE_CALLS, _FSDP_CALLS = 10, 20, 40
-# Of the bytes that a layer keeps, how many times as many each of its passes allocates.
-_ALLOCATED = 1.5
+_LAYER_CALLS, _STAGE_CALLS, _FSDP_CALLS = 5, 15, 40
 
 
 def layer_seconds(job: Job, layout: Layout, machine: Machine) -> float:
@@ -62,13 +60,9 @@ def _parts(job: Job, layout: Layout, machine: Machine, maps_pages: bool) -> list
     layers = []
     for share in (1.0, job.scored_share):
         layer = _layer(job, layout, machine, share)
-        if maps_pages:
-            kept = _activations.layer(job, layout, True, share).kept
-            layer += _both(machine.fresh_pages(_ALLOCATED * kept))
+        layer += _pages.in_layer(job, layout, machine, share) * maps_pages
         layers.append(layer + Passes(backward=layer.forward * (layout.recompute == "full")))
-    head = _head(job, layout, machine)
-    if maps_pages:
-        head += Passes(machine.fresh_pages(_ALLOCATED * _activations.head(job, layout, True).kept))
+    head = _head(job, layout, machine) + _pages.in_head(job, layout, machine) * maps_pages
     return [*layers, _embedding(job, layout, machine), head]
 
 
@@ -164,9 +158,7 @@ def _fsdp(job: Job, layout: Layout, machine: Machine, weights: int, beside: Pass
     reduce = machine.reduce_scatter(4 * weights, *group)
     reduce += machine.all_reduce(4 * weights / layout.shards, *copies)
     own = machine.call * _FSDP_CALLS + machine.stream(2 * size) + machine.fresh_pages(2 * size)
-    gradients = machine.stream(16 * weights / layout.shards) + machine.fresh_pages(
-        size + 4 * weights
-    )
+    gradients = machine.stream(16 * weights / layout.shards) + machine.fresh_pages(8 * weights)
     return Passes(
         own + exposed(machine, gather, beside.forward),
         own + gradients + exposed(machine, gather + reduce, beside.backward + beside.weights),
