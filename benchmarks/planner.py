@@ -18,7 +18,7 @@ from benchmarks.jobs import run_job
 from benchmarks.memory import MIB, MODEL, Bench
 from benchmarks.workload import Workload
 
-STEPS, WARM_UP = 8, 2
+STEPS, WARM_UP = 7, 2
 SMALL = Workload(4, 256, 4, MODEL.vocab, seq_length=256, micro_batch=2, dropout=0.1)
 LLAMA = Workload(4, 384, 6, MODEL.vocab, seq_length=128, llama_mlp=1024, query_groups=2)
 WIDE = replace(MODEL, layers=4, microbatches=2)

@@ -73,16 +73,25 @@ def _launched_on(ranks: int) -> Iterator[None]:
 
 
 class Command:
-    """`kind` and `vocab_size` are found out if they are None. `notes` says what was assumed."""
+    """`kind` and `vocab_size` are found out if they are None. `notes` says what was assumed.
 
-    def __init__(self, argv: Sequence[str], kind: str | None, vocab_size: int | None) -> None:
+    With `ranks`, the command must be one that training takes as it stands on so many.
+    """
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        kind: str | None,
+        vocab_size: int | None,
+        ranks: int | None = None,
+    ) -> None:
         self.notes: list[str] = []
         as_given, self._given = read_command_line(argv, None, ignore_unknown_args=False)
         self._argv, self._kind = list(argv), kind or self._guess_kind(as_given)
         if as_given.tokenizer_type == "NullTokenizer" and vocab_size is not None:
             self._argv += ["--vocab-size", str(vocab_size)]
 
-        ranks, filling = self._smallest_job(as_given)
+        ranks, filling = (ranks, []) if ranks else self._smallest_job(as_given)
         with redirect_stdout(sys.stderr):
             self.args = args = self._parse(ranks, filling)
             vocab_size = vocab_size or self._find_vocab_size(args)
@@ -94,7 +103,8 @@ class Command:
 
         names = {name for name, flag in _VALUE_FLAGS.items() if flag in self._given}
         names |= {name for flag, (name, _) in _SWITCHES.items() if flag in self._given}
-        self.fixed: dict[str, Any] = {name: getattr(Layout.from_args(args), name) for name in names}
+        self.layout = Layout.from_args(args)
+        self.fixed: dict[str, Any] = {name: getattr(self.layout, name) for name in names}
         """The fields of `Layout` that the command sets."""
 
     def _parse(self, ranks: int, more: Sequence[str] = ()) -> Namespace:
@@ -123,10 +133,6 @@ class Command:
             more += [_VALUE_FLAGS["micro_batch"], "1"]
         ranks = args.tensor_model_parallel_size * stages * (args.data_parallel_shard_size or 1)
         return max(1, ranks), more
-
-    def as_it_stands(self, devices: int) -> Layout:
-        with redirect_stdout(StringIO()):
-            return Layout.from_args(self._parse(devices))
 
     def accepts(self, layout: Layout) -> bool:
         """Whether training takes the command with this layout's flags, and runs just that."""

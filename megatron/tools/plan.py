@@ -126,15 +126,14 @@ def _nothing_fits(command: Command, machine: Machine, devices: int) -> UsageErro
 
 def _predictions(options: Namespace, command: Command) -> tuple[Machine, list[Prediction]]:
     devices = options.devices
-    layout = command.as_it_stands(devices) if options.no_search else None
     machine = _machine(options, command)
-    if layout is None:
+    if not options.no_search:
         if command.job.global_batch is None:
             command.notes.append("without --global-batch-size, the batch grows with the data size.")
         if found := _search(command, machine, devices).fastest(options.top):
             return machine, found
         raise _nothing_fits(command, machine, devices)
-    prediction = predict(command.job, layout, machine)
+    prediction = predict(command.job, command.layout, machine)
     if prediction.memory.total > machine.usable_bytes:
         if found := _search(command, machine, devices).fastest(1):
             remedy = f"This would: {' '.join(layout_flags(found[0].layout))}"
@@ -148,7 +147,8 @@ def _plan(argv: Sequence[str] | None) -> None:
     options, flags = _parser().parse_known_args(argv)
     if options.devices > MAX_DEVICES:
         raise UsageError(f"--devices {options.devices} is too many.\nGive at most {MAX_DEVICES}.")
-    command = Command(flags, options.model, options.vocab_size)
+    ranks = options.devices if options.no_search else None
+    command = Command(flags, options.model, options.vocab_size, ranks)
     try:
         machine, predictions = _predictions(options, command)
     finally:

@@ -18,8 +18,8 @@ LLAMA = """
 """
 
 
-def command(flags, kind="gpt", vocab_size=1000):
-    return Command(shlex.split(flags), kind, vocab_size)
+def command(flags, kind="gpt", vocab_size=1000, ranks=None):
+    return Command(shlex.split(flags), kind, vocab_size, ranks)
 
 
 def rows(capsys, flags):

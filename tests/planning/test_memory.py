@@ -26,8 +26,8 @@ GROUPS = "--group-query-attention --num-query-groups 2"
 
 
 def planned(flags, kind="gpt", layers=2, devices=1):
-    given = command(f"{sizes(layers, 64, 4, 160)} --micro-batch-size 2 {flags}", kind, 256)
-    return given.job, given.as_it_stands(devices)
+    given = command(f"{sizes(layers, 64, 4, 160)} --micro-batch-size 2 {flags}", kind, 256, devices)
+    return given.job, given.layout
 
 
 @pytest.mark.parametrize(
@@ -122,8 +122,8 @@ def set_up(flags, kind):
 def test_training_builds_and_prints_what_was_planned(kind, devices, layout):
     flags = f"{sizes(5, 32, 4, 2048)} --micro-batch-size 8 --global-batch-size 32 {layout}"
     outcome = run_ranks(devices, set_up, flags, kind)
-    given = command(flags, kind, 300)
-    job, layout = given.job, given.as_it_stands(devices)
+    given = command(flags, kind, 300, devices)
+    job, layout = given.job, given.layout
 
     assert f"number of parameters: {parameters(job, layout.tensor):,}\n" in outcome.output
     held = [ranks.parameters for ranks in ranks_of(job, layout) for _ in ranks.numbers]

@@ -20,7 +20,7 @@ def search_of(flags, devices, **hardware):
 
 
 def test_pruning_finds_what_trying_everything_does():
-    search = search_of(f"{sizes(4, 2048, 2)} --global-batch-size 4", 4, memory_gib=2.2)
+    search = search_of(f"{sizes(4, 2048, 2)} --global-batch-size 4", 4, memory_gib=1.6)
     job, machine = search.job, search.machine
     everything = [predict(job, layout, machine) for layout in search.layouts()]
     for found in everything:
