@@ -1,14 +1,14 @@
 """Times our kernels and collectives at a few fixed sizes. `_local` starts one of these a rank."""
 
-import os
 import pickle
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import chain
-from mmap import mmap
+from mmap import ACCESS_COPY, PAGESIZE, mmap
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,7 +24,9 @@ from megatron.model.layers import NORMS
 from megatron.model.rotary import Rotation
 from megatron.planning._job import Job
 
-ROUNDS = 5
+# Each includes one to warm up. A slow or busy machine stops early, once it has taken so long.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 6, 6.0
+
 Size = tuple[int, ...]
 Timings = dict[str, dict[Size, Sequence[float]]]
 """By operation and size, the seconds of each of its passes."""
@@ -144,15 +146,19 @@ class _Probe:
 
 
 def _touch_fresh_pages(size: int) -> None:
-    with mmap(-1, size, access=3) as pages:  # 3 is ACCESS_COPY: private, as the heap is
-        torch.frombuffer(pages, dtype=torch.uint8)[::4096].fill_(1)
+    with mmap(-1, size, access=ACCESS_COPY) as pages:  # private, as the heap is
+        torch.frombuffer(pages, dtype=torch.uint8)[::PAGESIZE].fill_(1)
 
 
 def _time(trials: Sequence[_Trial]) -> Timings:
     """In rounds, so that a slow moment of the machine spoils no operation's median."""
     samples = defaultdict(list)
-    for _ in range(1 + ROUNDS):
-        dist.barrier()
+    start = time.monotonic()
+    for done in range(_MOST_ROUNDS):
+        elapsed = torch.tensor(time.monotonic() - start, device=device.current())
+        dist.all_reduce(elapsed, dist.ReduceOp.MAX)
+        if done >= _FEWEST_ROUNDS and elapsed > _ENOUGH_SECONDS:
+            break
         for name, size, run in trials:
             samples[name, size].append(run())
     timings: Timings = defaultdict(dict)
@@ -166,7 +172,7 @@ def _resident_bytes() -> int:
     statistics = Path("/proc/self/statm")
     if not statistics.exists():
         return device.peak_memory_bytes()
-    return int(statistics.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return int(statistics.read_text().split()[1]) * PAGESIZE
 
 
 def main(folder: Path, rank: int, ranks: int) -> None:
