@@ -7,9 +7,6 @@ import pytest
 from megatron import cli
 from tests.support.paths import REFERENCE, ROOT
 
-# runpy warns if another test has already imported the tool.
-pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
-
 CHECKPOINT = REFERENCE / "gpt_run_blend/initial"
 
 
@@ -33,22 +30,12 @@ def test_commands_get_their_arguments(monkeypatch, capsys, tmp_path):
     assert "every byte matches its checksum" in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_the_checkpoint_scripts_run_from_any_folder(tmp_path):
-    def run(script, *arguments):
-        command = [sys.executable, ROOT / "tools" / script, *arguments]
-        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
-
-    run("convert_checkpoint.py", "--load", CHECKPOINT, "--save", "out", "--to", "v2.5")
-    assert "v2.5, version 3.0" in run("inspect_checkpoint.py", "out").stdout
-
-
 def without_a_reader(*arguments, stderr=subprocess.PIPE):
     reading, writing = os.pipe()
     os.close(reading)
     with open(writing, "wb") as pipe:
         command = [sys.executable, "-u", ROOT / "tools" / arguments[0], *arguments[1:]]
-        return subprocess.run(command, stdout=pipe, stderr=stderr, text=True, check=False)
+        return subprocess.run(command, cwd="/", stdout=pipe, stderr=stderr, text=True, check=False)
 
 
 @pytest.mark.slow

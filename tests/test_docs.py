@@ -1,0 +1,131 @@
+"""The manual is true: its commands run, and the flags and links that it names exist.
+
+docs/contributing.md tells an author what this asks of a page.
+"""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from megatron.arguments.parser import build_parser
+from megatron.cli import COMMANDS
+from tests.docs.pages import PAGES, anchors_of, blocks_of, prose_of, text_of
+from tests.docs.shell import flags_in, run_script
+from tests.support.paths import REFERENCE, ROOT
+
+VARIABLES = {
+    "FLAGS": """--num-layers 4 --hidden-size 16 --num-attention-heads 4 --seq-length 32
+        --max-position-embeddings 64 --micro-batch-size 2 --global-batch-size 8 --train-iters 3
+        --lr 0.01 --eval-iters 1 --num-workers 0 --data-path data/corpus_text_document --split 8,1,1
+        --tokenizer-type SentencePieceTokenizer --tokenizer-model data/tokenizer.model""",
+    "REFERENCE": str(REFERENCE),
+    "STEPS_1": "3",
+    "STEPS_2": "3",  # scripts/bert_small.sh must know what they are cut down to
+}
+
+OF_OTHER_PROGRAMS = {"--ntasks-per-node", "--signal", "--device"}
+"""Flags of sbatch and lm_eval that the pages name."""
+
+
+def as_commands(block):
+    """The shell lines that try a block."""
+    text = block.text
+    if block.file_name:
+        return f"printf %s {shlex.quote(text)} >{block.file_name}"
+    if block.is_whole_program and not block.is_excused:
+        flags = re.match(r"(?:# Run with: (.*))?", text)[1] or ""
+        return f"python -c {shlex.quote(text)} {flags}"
+    if not block.is_shell:
+        return None
+    if is_fragment := text.startswith("--"):
+        text = re.sub(r"^--", "python pretrain_gpt.py --", text, flags=re.MULTILINE)
+    text = re.sub(r"(?<= )FLAGS\b", "$FLAGS", text).replace("[TEXT_FILE]", "corpus.txt")
+    return (
+        f"export ONLY_FLAGS={'yes' if is_fragment or block.is_excused else ''}\n{text}ONLY_FLAGS="
+    )
+
+
+def script_of(page):
+    tried = [(block.line, as_commands(block)) for block in blocks_of(page)]
+    return "\n".join(f"echo '=== {page}:{line}'\n{text}" for line, text in tried if text)
+
+
+@pytest.fixture(scope="module")
+def readers_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reader")
+    run_script((ROOT / "tests/docs/readers_files.sh").read_text(), folder, **VARIABLES)
+    return [p for p in folder.iterdir() if not p.is_symlink() and p.name not in (".venv", "docs")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)])
+def test_the_commands_run(page, readers_files, tmp_path):
+    for path in readers_files:
+        if page != "README.md" or path.name == "corpus.txt":  # its reader has only a text
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, tmp_path / path.name)
+    output = run_script(script_of(page), tmp_path, **VARIABLES)
+    assert "Traceback" not in output
+    if page == "README.md":  # the quickstart stopped, resumed and came to its end
+        assert "the tracker file, which says 2" in output and "a unigram model's loss" in output
+        assert (tmp_path / "runs/quickstart/checkpoints/iter_0000003").is_dir()
+
+
+@pytest.mark.slow
+def test_a_wrong_command_fails_whether_it_is_run_or_not(tmp_path):
+    script = """
+        megatron inspect-data nothing || echo "status $?"
+        export ONLY_FLAGS=yes
+        torchrun --nproc-per-node 2 pretrain_gpt.py --bf16 --num-layer 2 || echo "status $?"
+        python tools/verify_layout.py job.py --verify-steps some || echo "status $?"
+        python tools/verify_layout.py job.py --verify-steps 2 --bf16 && echo "status $?"
+    """
+    output = run_script(script, tmp_path)
+    assert re.findall(r"^status (\d)", output, re.MULTILINE) == ["1", "1", "2", "0"]
+    assert "has no --num-layer\n" in output
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_command_hides_in_a_block_of_another_language(page):
+    command = re.compile(r"^(\$ )?(python|torchrun|megatron|pip|scripts/\w+\.sh) ", re.MULTILINE)
+    assert not [b.line for b in blocks_of(page) if not b.is_shell and command.search(b.text)]
+
+
+@pytest.mark.slow
+def test_every_command_has_its_usage_and_the_pages_name_no_other_flag(tmp_path):
+    from torch.distributed.run import get_args_parser
+
+    commands = [*COMMANDS, *(f"plot {picture}" for picture in ("metrics", "schedule", "trace"))]
+    helps = run_script("\n".join(f"megatron {name} --help" for name in commands), tmp_path)
+    assert [name for name in commands if f"usage: megatron {name} " not in helps] == []
+
+    known = flags_in(helps) | OF_OTHER_PROGRAMS
+    known |= {*build_parser()[0]._option_string_actions, *get_args_parser()._option_string_actions}
+    for path in [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")]:
+        known |= set(re.findall(r'add\w*\(\s*"(--[\w-]+)"', path.read_text(encoding="utf-8")))
+    unknown = {
+        f"{page}: {flag}"
+        for page in PAGES
+        for flag in flags_in(prose_of(page)) - known
+        if not (flag.endswith("-") and any(name.startswith(flag) for name in known))  # `--lr-…`
+    }
+    assert not unknown, sorted(unknown)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_paths_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page)):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target.name), link
+    folders = "benchmarks|examples|megatron|scripts|tests|tools"
+    for path in re.findall(rf"`((?:{folders})/[\w./-]*)[` ]", prose_of(page)):
+        assert "NAME" in path or (ROOT / path).exists(), path
+
+
+def test_the_readme_links_to_every_page():
+    assert set(re.findall(r"\(docs/([^/)#]+\.md)", text_of("README.md"))) == set(PAGES) - {
+        "README.md"
+    }
