@@ -11,7 +11,7 @@ import pytest
 
 from megatron.arguments.parser import build_parser
 from megatron.cli import COMMANDS
-from tests.docs.pages import PAGES, anchors_of, blocks_of, prose_of, text_of
+from tests.docs.pages import PAGES, anchors_of, blocks_of, prose_of
 from tests.docs.shell import flags_in, run_script
 from tests.support.paths import REFERENCE, ROOT
 
@@ -63,7 +63,7 @@ def readers_files(tmp_path_factory):
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)])
 def test_the_commands_run(page, readers_files, tmp_path):
     for path in readers_files:
-        if page != "README.md" or path.name == "corpus.txt":  # its reader has only a text
+        if page != "README.md" or path.stem == "corpus":  # its reader has only text
             (shutil.copytree if path.is_dir() else shutil.copy)(path, tmp_path / path.name)
     output = run_script(script_of(page), tmp_path, **VARIABLES)
     assert "Traceback" not in output
@@ -125,7 +125,9 @@ def test_links_and_paths_lead_somewhere(page):
         assert "NAME" in path or (ROOT / path).exists(), path
 
 
-def test_the_readme_links_to_every_page():
-    assert set(re.findall(r"\(docs/([^/)#]+\.md)", text_of("README.md"))) == set(PAGES) - {
-        "README.md"
-    }
+def test_links_lead_from_the_readme_to_every_page():
+    reached = ["README.md"]
+    for page in reached:
+        linked = re.findall(r"\]\((?:docs/)?([\w.-]+\.md)", prose_of(page))
+        reached += set(linked) - set(reached)
+    assert set(reached) == set(PAGES)

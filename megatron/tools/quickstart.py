@@ -7,8 +7,9 @@ import subprocess
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from megatron.console import outliving_the_reader
 from megatron.errors import UsageError, short_errors
@@ -142,21 +143,33 @@ def _run_module(command: list[str], folder: Path, log: Path | None = None) -> No
     on this copy of the package, installed or not.
     """
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
-    with subprocess.Popen(
-        [sys.executable, "-m", *command],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-        stdout=subprocess.PIPE,
-        encoding=sys.stdout.encoding,
-        errors="replace",
-    ) as process:
+    with ExitStack() as stack:
+        # torchrun has a banner, and a traceback for Ctrl-C. They are shown only if training fails.
+        errors = stack.enter_context(TemporaryFile("w+", errors="replace")) if log else None
+        process = subprocess.Popen(
+            [sys.executable, "-m", *command],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            encoding=sys.stdout.encoding,
+            errors="replace",
+        )
+        stack.enter_context(process)
         try:
             _relay(process, log)
         except KeyboardInterrupt:
             process.terminate()
             _relay(process, log)  # training saves before it ends
             raise
-    if status := process.returncode:
+        status = process.wait()
+        if errors and log:
+            errors.seek(0)
+            with log.open("a", encoding="utf-8") as file:
+                file.write(said := errors.read())
+            if status:
+                sys.stderr.write(said)
+    if status:
         raise SystemExit(status if status > 0 else 128 - status)
 
 

@@ -1,10 +1,11 @@
 # The files that the pages expect their reader to have, in small. REFERENCE is tests/data/v2.5.
-mkdir data shards
+mkdir corpus data shards
 cp "$REFERENCE"/corpus.jsonl "$REFERENCE"/tokenizer/* .
 cp -r "$REFERENCE/gpt_run_blend/initial" old-run
 python -c 'import json, sys
 for line in sys.stdin: print(*json.loads(line)["text"].split())' <corpus.jsonl >corpus.txt
 cp corpus.txt my_text.txt
+cp corpus.txt corpus/all.txt
 head -n 5 corpus.txt >held_out.txt
 printf 'One\nTwo\n' >prompts.txt
 for suffix in bin idx; do
