@@ -20,6 +20,7 @@ from megatron.errors import UsageError
 from megatron.global_vars import get_args, get_num_microbatches, get_own_args, get_timers
 from megatron.kernels.gradients import DeferredWork, deferred_weight_gradients
 from megatron.model import DistributedDataParallel, PipelineStage
+from megatron.model.passing_on import check_passed_on, outputs_of
 from megatron.mpu import groups, random
 from megatron.nested import tensors_in
 from megatron.p2p_communication import _scatters
@@ -192,7 +193,7 @@ def forward_step_wrapper(
         module = unwrap_model(model, ALL_WRAPPERS)
         if input_tensor is not None or hasattr(module, "set_input_tensor"):
             module.set_input_tensor(input_tensor)
-        with _outputs_of(module) as stage_outputs:
+        with outputs_of(module) as stage_outputs:
             returned = forward_step_func(data_iterator, model)
         if not isinstance(returned, tuple | list) or len(returned) < 2:
             raise UsageError(
@@ -201,7 +202,7 @@ def forward_step_wrapper(
             )
         output, loss_func = returned[:2]
         if not mpu.is_pipeline_last_stage():
-            _check_passed_on(output, stage_outputs)
+            check_passed_on(output, stage_outputs)
             return output
         if test_only:
             losses_reduced.append(output)
@@ -209,28 +210,6 @@ def forward_step_wrapper(
         loss, logged = _weighted(loss_func(output) if callable(loss_func) else returned, output)
         losses_reduced.append(logged)
         return loss / get_num_microbatches()
-
-
-@contextmanager
-def _outputs_of(module: nn.Module) -> Iterator[list[Any] | None]:
-    """Of a `PipelineStage` that has one after it. A stage written by hand knows its own place."""
-    if not isinstance(module, PipelineStage) or mpu.is_pipeline_last_stage():
-        yield None
-        return
-    outputs: list[Any] = []
-    with module.register_forward_hook(lambda module, inputs, output: outputs.append(output)):
-        yield outputs
-
-
-def _check_passed_on(output: Any, stage_outputs: list[Any] | None) -> None:
-    if stage_outputs is None:
-        return
-    if [list(map(id, members(each))) for each in stage_outputs] != [list(map(id, members(output)))]:
-        raise UsageError(
-            "with a pipeline, forward_step_func must call the model once and return that output as "
-            "it is, since every stage runs it.\nMove what it does with the output into loss_func, "
-            "or into the PipelineStage's `after`."
-        )
 
 
 def _weighted(result: Any, output: Any) -> tuple[Tensor, Logged]:

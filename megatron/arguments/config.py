@@ -1,5 +1,7 @@
 """`--config`: from a file's entries to uses of the parser's own actions."""
 
+import os
+import re
 from argparse import (
     SUPPRESS,
     Action,
@@ -101,7 +103,8 @@ def _find(parser: ArgumentParser, entry: Entry) -> tuple[str, Action]:
     known |= {_key(name): (name, action) for name, action in flags.items()}
     if (found := known.get(_key(entry.key))) is None:
         shown = [_key(name) for name, action in flags.items() if action.help != SUPPRESS]
-        nearest = get_close_matches(_key(entry.key).lower(), shown, n=1, cutoff=0.6)
+        spelled = _key(entry.key).lower().replace("learning-rate", "lr")
+        nearest = get_close_matches(spelled, shown, n=1, cutoff=0.6)
         nearest = nearest or [key for key in shown if key.startswith(_key(entry.key))]
         remedy = "--help lists the flags."
         if nearest:
@@ -159,6 +162,8 @@ def _switched(parser: ArgumentParser, entry: Entry, name: str, action: Action) -
 
 
 def _words(entry: Entry, action: Action, value: Value) -> tuple[str, ...]:
+    if action.nargs not in (None, "?") and isinstance(value, Bare) and " " in value:
+        raise _wrong(entry, "a list such as [a, b], or quotes around one value with spaces")
     items = value if isinstance(value, list) else [value]
     words = tuple(_word(entry, action, item) for item in items)
     if action.nargs in (None, "?"):
@@ -181,6 +186,10 @@ def _word(entry: Entry, action: Action, value: Value) -> str:
     is_text = action.type in (None, str) and not action.choices
     if is_text and isinstance(value, Bare) and value.lower() in ("true", "false", "null"):
         raise _wrong(entry, f"text; if that is the word {value}, put quotes around it")
+    if isinstance(value, Bare) and value.startswith("~/"):
+        return os.path.expanduser(value)
+    if isinstance(value, Bare) and re.search(r"\$[A-Za-z_{]", value):
+        raise _wrong(entry, "no shell variable; if the $ is meant, put quotes around the value")
     if action.type is int:
         with suppress(ArithmeticError):  # such as 1e6, which `int` does not read
             if (number := Decimal(value)).adjusted() < 30 and number == number.to_integral():

@@ -92,7 +92,8 @@ class _YamlReader:
             place = f"{self._path}, line {mark.line + 1}" if mark else self._path
             raise UsageError(
                 f"{place}: this is neither YAML nor JSON: {problem or 'it is not text'}.\n"
-                "Indent with spaces, and put single quotes around a value with odd characters."
+                "Write `flag: value` with its space, on this line and the one before. Put single "
+                "quotes around a value with odd characters."
             ) from None
 
     def _entries(self) -> Iterator[Entry]:

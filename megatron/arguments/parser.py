@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any, NoReturn
 
 from megatron.arguments.config import Use, expected_value, not_overridden, read_configs
@@ -56,7 +57,7 @@ def build_parser(
 ) -> tuple[_Parser, list[Flag]]:
     """The parser, and those of our flags that it lacks because the script defines them itself.
 
-    The provider sees the flags that it would see in v2.5. Newer ones are added after it, where it
+    The provider sees the flags of v2.5 that work here. The others are added after it, where it
     has left both the name and the attribute free.
     """
     parser = _Parser(usage="%(prog)s FLAGS", allow_abbrev=False)
@@ -65,11 +66,10 @@ def build_parser(
         for flag in flags:
             if not flag.is_new:
                 _add(section, flag, SUPPRESS if flag.name in hidden else _help(flag))
-    for refusal in REFUSALS:
-        for flag in refusal.flags:
-            _add(parser, flag, SUPPRESS)
-
     taken = _let_script_add_flags(parser, extra_args_provider)
+    for flag in chain.from_iterable(refusal.flags for refusal in REFUSALS):
+        if not taken & {flag.name, flag.dest}:
+            _add(parser, flag, SUPPRESS)
     displaced = [flag for flag in FLAGS if flag.is_new and taken & {flag.name, flag.dest}]
     for section, flags in sections:
         for flag in flags:
@@ -104,7 +104,8 @@ def read_flags(
     training_only: Collection[str] = (),
 ) -> CommandLine:
     parser, displaced = build_parser(extra_args_provider, hidden=training_only)
-    not_ours = {flag.name for flag in displaced}
+    scripts = {name for own in parser.scripts_own for name in (own.dest, *own.option_strings)}
+    not_ours = {flag.name for flag in displaced} | scripts
     given = flags_in(argv) - not_ours
     _check_usable(given, training_only)
     from_files = [] if "--config" in not_ours else read_configs(parser, _config_paths(parser, argv))
@@ -122,8 +123,8 @@ def read_flags(
 
     for refusal in REFUSALS:
         if not refusal.keeps_attributes:
-            for flag in refusal.flags:
-                delattr(args, flag.dest)
+            for dest in {flag.dest for flag in refusal.flags} - scripts:
+                vars(args).pop(dest, None)
     # A new spelling of an old flag, like --local-rank, leaves the attribute ours.
     old = {flag.dest for flag in FLAGS if not flag.is_new}
     args.displaced_defaults = {f.dest: f.default for f in displaced if f.dest not in old}

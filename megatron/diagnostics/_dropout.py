@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-_NOTE = "PyTorch's dropout is off, since its masks depend on how the model is split."
+_NOTE = "PyTorch's dropout is off, since its masks can depend on how the model is split."
 _DROPOUTS = (
     "dropout",
     "dropout1d",

@@ -58,8 +58,7 @@ def build_train_valid_test_data_iterators(
     iterators: list[Iterator[Any] | None] = [None, None, None]
     if mpu.get_tensor_model_parallel_rank() == 0:
         train, valid, test = datasets_for_run(build_train_valid_test_datasets_provider)
-        tests = _by_dataset(_evaluation(test, "test", consumed=0), test)
-        iterators = [_train(train), _valid(valid), tests]
+        iterators = [_train(train), _valid(valid), _test(test)]
 
     present = torch.tensor([int(it is not None) for it in iterators], device=device.current())
     source = mpu.get_tensor_model_parallel_src_rank()
@@ -117,7 +116,7 @@ def fixed_samples_of(dataset: Any, purpose: str, limit: int | None = None) -> Fi
 def _valid(dataset: Any) -> Iterator[Any] | None:
     args = get_own_args()
     if dataset is not None and args.full_validation:
-        return _by_dataset(fixed_samples_of(_one_epoch(dataset), "valid"), dataset, whole=True)
+        return _whole(dataset, "valid")
     # These compare one validation with the next, so both must read the same samples.
     is_plateau = args.lr_decay_style == "plateau"
     compares = "--save-best" if args.save_best else is_plateau and "--lr-decay-style plateau"
@@ -130,6 +129,16 @@ def _valid(dataset: Any) -> Iterator[Any] | None:
             "Give validation a share of --split, and --eval-iters above 0."
         )
     return _by_dataset(_evaluation(dataset, "valid", args.consumed_valid_samples), dataset)
+
+
+def _test(dataset: Any) -> Iterator[Any] | None:
+    if dataset is not None and get_own_args().full_validation:
+        return _whole(dataset, "test")
+    return _by_dataset(_evaluation(dataset, "test", consumed=0), dataset)
+
+
+def _whole(dataset: Any, purpose: str) -> Iterator[Any] | None:
+    return _by_dataset(fixed_samples_of(_one_epoch(dataset), purpose), dataset, whole=True)
 
 
 def _one_epoch(dataset: Any) -> Any:

@@ -84,15 +84,15 @@ def datasets_for_run(provider: DatasetProvider) -> tuple[Any, Any, Any]:
 
 def _without_training(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     args = get_own_args()
-    samples = args.eval_iters * args.global_batch_size
-    _, valid, test = _provide(provider, [0, max(samples, args.full_validation), samples], args.seed)
+    samples = max(args.eval_iters * args.global_batch_size, int(args.full_validation))
+    _, valid, test = _provide(provider, [0, samples, samples], args.seed)
     return None, valid, test
 
 
 def _datasets(provider: DatasetProvider) -> tuple[Any, Any, Any]:
     args = get_own_args()
     wanted = samples_requested(args)
-    wanted[1] = max(wanted[1], args.full_validation)
+    wanted[1:] = (max(count, int(args.full_validation)) for count in wanted[1:])
     earlier = getattr(args, "data_requests", None) if args.consumed_train_samples else None
     requests = args.data_requests = earlier or [wanted]
     # The test data has no position, and nor has validation data that was never asked for.

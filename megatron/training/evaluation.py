@@ -31,7 +31,7 @@ def evaluate(
 ) -> dict[str, Tensor]:
     """The means of the logged values over `--eval-iters` global batches, on the last stage.
 
-    The validation data of `--save-best` and `--full-validation` is instead read whole.
+    Fixed samples, as of `--save-best` and `--full-validation`, are instead read whole.
     """
     return average_logged(_forward_passes(forward_step_func, data_iterator, model, verbose).logged)
 
@@ -113,7 +113,7 @@ def evaluate_and_print_results(
             line += f"{name} PPL: {_perplexity(value):.6E} | "
             if args.log_validation_ppl_to_tensorboard:
                 write_scalars({f"{name} {tag} ppl": _perplexity(value)}, iteration)
-    line += f"time (s): {seconds:.2f} | samples/s: {samples / seconds:.1f} | "
+    line += f"samples: {samples} | time (s): {seconds:.2f} | samples/s: {samples / seconds:.1f} | "
     rule = "-" * (len(line) + 1)
     for name, loss in losses.items():
         line += f"\n   {name} | loss {loss:.6E} | perplexity {_perplexity(loss):.6E} |"
@@ -123,7 +123,7 @@ def evaluate_and_print_results(
     if (metrics := get_metrics_file()) is not None:
         loss = main_loss(values)
         record = {"iteration": iteration, "loss": loss, "perplexity": _perplexity(loss)}
-        record |= {"seconds": seconds, "samples_per_second": samples / seconds}
+        record |= {"samples": samples, "seconds": seconds, "samples_per_second": samples / seconds}
         metrics.write(kind, record, values | {f"loss/{name}": x for name, x in losses.items()})
     return values
 

@@ -151,8 +151,13 @@ def write_scalars(values: Mapping[str, float], iteration: int) -> None:
 
 
 def main_loss(values: Mapping[str, float]) -> float:
-    """The logged value that the metrics file calls `loss`."""
-    return values.get("lm loss", next(iter(values.values()), math.nan))
+    """What the metrics file calls `loss`, and by which validations are compared."""
+    return values.get(main_loss_name(values), math.nan)
+
+
+def main_loss_name(values: Mapping[str, float]) -> str:
+    plain = (name for name in values if kind_of(name) is None)
+    return next((name for name in ("lm loss", "loss", *plain, *values) if name in values), "loss")
 
 
 def print_datetime(string: str) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron.arguments import check_training_args, lr_schedule_lengths
-from megatron.console import print_rank_0
+from megatron.console import print_rank_0, print_rank_last
 from megatron.distributed.collectives import from_all_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import get_own_args
 from megatron.learning_rates import AnnealingLR
 from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
-from megatron.training.log import main_loss
+from megatron.training.log import main_loss, main_loss_name
 from megatron.training.saves import validation_samples
 
 
@@ -68,4 +68,7 @@ def follow_validation(lr_scheduler: Any, validation: Mapping[str, float]) -> Non
     before = lr_scheduler.get_lr()
     lr_scheduler.observe(loss=reports[-1][1], samples=reports[0][0])
     if (now := lr_scheduler.get_lr()) != before:
-        print_rank_0(f"> validation has stopped improving: the learning rate is now {now:.3E}")
+        print_rank_last(
+            f"> validation has stopped improving its {main_loss_name(validation)}: "
+            f"the learning rate is now {now:.3E}"
+        )

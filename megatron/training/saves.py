@@ -13,7 +13,7 @@ import torch.distributed as dist
 from megatron import stopping, storage
 from megatron.checkpointing.saving import prepare_saving, save_checkpoint, wait_for_saves
 from megatron.checkpointing.writing import later_saves
-from megatron.console import print_rank_0
+from megatron.console import print_rank_0, print_rank_last
 from megatron.distributed.collectives import from_all_ranks, max_over_ranks
 from megatron.errors import UsageError
 from megatron.global_vars import (
@@ -24,7 +24,7 @@ from megatron.global_vars import (
 )
 from megatron.stopping import Request
 from megatron.storage.folders import set_mark
-from megatron.training.log import main_loss, print_datetime
+from megatron.training.log import main_loss, main_loss_name, print_datetime
 from megatron.utils import calc_params_l2_norm
 
 # `--exit-duration-in-mins` stands for a scheduler's limit, so start-up counts towards it.
@@ -87,6 +87,7 @@ class Saves:
         if loss < (best["loss"] if best and comparable else math.inf):
             if best and not comparable:
                 _keep_former_best(best["iteration"])
+            print_rank_last(f"> the lowest validation {main_loss_name(validation)} so far")
             args.best_validation = {"iteration": iteration, "loss": loss, "samples": samples}
             self._save(iteration)
 

@@ -127,6 +127,9 @@ MISTAKES = [
     ("config: other.yaml", "cannot include"),
     (b"save: caf\xe9", "UTF-8"),
     ("#" * 2**21, "larger than 1 MiB"),
+    ("save: $HOME/run", "no shell variable"),
+    ("data-path: 1 a 1 b", "a list such as"),
+    ("learning_rate: 1", "Did you mean lr?"),
     # These checks ask whether a flag was given.
     ("img_dim: 224", "--img-dim belongs to the vision model"),
     ("vocab_size: 8", "--vocab-size is only for NullTokenizer"),
@@ -171,3 +174,17 @@ def test_a_length_replaces_a_weaker_one_in_another_unit(parse, tmp_path):
     assert lengths(f"--config {tmp_path / 'own.yaml'}", **default) == (None, 64, None, 0.5)
     assert lengths("--train-iters 3", **default) == (None, None, 3, 0.5)
     assert lengths("--train-iters 3", train_epochs=1) == (None, None, 3, None)
+
+
+def test_a_path_may_start_at_home(parse, config, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    args = parse(config("tensorboard-dir: ~/board\nmetrics-file: '~/$literal'"))
+    assert (args.tensorboard_dir, args.metrics_file) == ("/home/someone/board", "~/$literal")
+
+
+def test_a_script_may_take_the_name_of_a_refused_flag(parse, config):
+    def add(parser):
+        parser.add_argument("--num-classes", type=int, default=2)
+
+    for flags, expected in [("", 2), ("--num-classes 7", 7), (config("num_classes: 9"), 9)]:
+        assert parse(flags, extra_args_provider=add).num_classes == expected

@@ -50,7 +50,7 @@ class Iterated(IterableDataset):
 
 
 def both(kind, sample_counts):
-    return kind(), kind(), None
+    return kind(), kind(), kind()
 
 
 def linear(pre_process, post_process):
@@ -61,8 +61,8 @@ def forward_step(data_iterator, model):
     batch = next_batch(data_iterator)
     numbers, loss = batch.number, model(batch.noise[:, None].float()).square().mean()
     logged = {
-        "loss": loss,
         "which": Sum(8.0**numbers),
+        "error": loss,
         "noise": Sum(batch.noise),
         "lowest": Max(-1 - numbers),
         "mean": Mean(numbers),
@@ -100,6 +100,7 @@ def test_shuffled_epochs_and_metrics_depend_on_no_layout_worker_or_resume(kind, 
         assert rest.values(name, "valid") == pytest.approx(whole.values(name, "valid"), rel=1e-6)
     (valid,) = (record for record in rest.records if record["kind"] == "valid")
     assert numbers_in(valid["which"]) == [*range(SIZE)] and valid["mean"] == 6
+    assert rest.values("which", "test") == [valid["which"]] and valid["loss"] == valid["error"]
     assert valid["samples_per_second"] * valid["seconds"] == pytest.approx(SIZE)
 
 

@@ -176,6 +176,10 @@ def _mistakes():
 
     with pytest.raises(UsageError, match="return that output as it is"):
         forward_step(changes_the_output, None, first, None, [])
+    with pytest.raises(UsageError, match="failed after it called the model"):
+        forward_step(
+            lambda _, m: m(torch.tensor([[1]]), mask=torch.ones(1, 1)).sum(), 0, first, None, []
+        )
 
 
 def test_a_model_that_would_train_wrongly_is_refused():

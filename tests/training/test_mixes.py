@@ -112,9 +112,13 @@ def test_validation_counts_each_sample_of_each_data_set_once(paths, layout):
     assert run.values(f"loss/{paths[1]}", "valid") == mean(index(1, 1))
     assert run.values(f"loss/{paths[2]}", "valid") == mean(index(2, 1))
     assert run.values("loss", "valid") == mean(index(1, 1) + index(2, 1))
+    assert run.values("loss", "test") == mean(index(0, 1) + index(2, 1))
+    assert f"   {paths[1]} | loss " in run.output
+
+    flags = flags.replace("--full-validation", "")
+    run = train(flags, layout, BASE, forward_step=loss_is_the_data_set)
     assert run.values(f"loss/{paths[0]}", "test") == mean(index(0, 1)[:8])
     assert run.values(f"loss/{paths[2]}", "test") == mean(index(2, 1)[:6])
-    assert f"   {paths[1]} | loss " in run.output
 
 
 @slow

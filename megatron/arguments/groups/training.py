@@ -109,8 +109,8 @@ TRAINING = Group(
         new(
             switch(
                 "--full-validation",
-                "Validate on every sample of the validation data, once, instead of on --eval-iters "
-                "batches.",
+                "Score every sample of the validation data, and of the test data, once, instead of "
+                "--eval-iters batches.",
             )
         ),
     ),
