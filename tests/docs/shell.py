@@ -6,6 +6,7 @@ With ONLY_FLAGS set, a command is not run: its flags are looked up in its own `-
 """
 
 import atexit
+import gc
 import io
 import marshal
 import os
@@ -42,6 +43,7 @@ AT_MOST = {
     "--eval-iters": 1,
     "--max-new-tokens": 4,
 }
+_CHEAPER_DEFAULTS = {"--eval-iters": "1", "--num-workers": "0"}
 
 _CLIENT = """
 import marshal, os, socket, sys
@@ -100,6 +102,7 @@ def _serve(script, folder, address, variables):
         listener.bind(address)
         listener.listen(64)
         _install(programs, address)
+        gc.freeze()  # or each child's collector would touch, and so copy, all of PyTorch's objects
         sys.executable = str(programs / "python")
         command = ["bash", "-euo", "pipefail", "-c", script]
         shell = subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL)
@@ -126,7 +129,7 @@ def _attend(client, server):
             os.environ.update(env)
             os._exit(_as_a_process(arguments))
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            if select.select([client], [], [], 0.01)[0] or os.getppid() != server:
+            if select.select([client], [], [], 0.03)[0] or os.getppid() != server:
                 os.kill(child, signal.SIGKILL)
         client.send(bytes([os.waitstatus_to_exitcode(ended[1]) % 256]))
     finally:
@@ -181,8 +184,9 @@ def _run(arguments):
 
 
 def _cut_down(words):
-    if "--train-iters" in words and "--eval-iters" not in words:
-        words = [*words, "--eval-iters", "1"]  # the default is 100
+    if {"--train-iters", "--train-epochs"} & set(words):
+        for flag, value in _CHEAPER_DEFAULTS.items():
+            words = words if flag in words else [*words, flag, value]
     return [
         str(min(int(word), AT_MOST[flag])) if flag in AT_MOST and word.isdigit() else word
         for flag, word in zip(["", *words], words, strict=False)
