@@ -11,15 +11,21 @@ _MASKED_SHARE = 0.15
 
 def layer_counts(config: TransformerConfig, causal: bool) -> tuple[int, ...]:
     """The number of layers on each stage of the current layout."""
-    layers, stages, wish = config.num_layers, groups.get_num_stages(), config.pipeline_layers
+    ranks = groups.get_pipeline_model_parallel_world_size()
+    return share_out_layers(config, causal, ranks, groups.get_num_stages() // ranks)
+
+
+def share_out_layers(
+    config: TransformerConfig, causal: bool, ranks: int, chunks: int
+) -> tuple[int, ...]:
+    layers, stages, wish = config.num_layers, ranks * chunks, config.pipeline_layers
     if wish is None and layers % stages == 0:
         wish = [REST] * stages
     if not isinstance(wish, str | None):
         assert len(wish) == stages, f"{len(wish)} layer counts were given for {stages} stages"
         return given_counts(layers, wish)
-    ranks = groups.get_pipeline_model_parallel_world_size()
     costs = _parameters(config) if wish == "parameters" else _multiply_adds(config, causal)
-    return balanced_counts(layers, ranks, stages // ranks, costs)
+    return balanced_counts(layers, ranks, chunks, costs)
 
 
 def _parameters(config: TransformerConfig) -> Costs:

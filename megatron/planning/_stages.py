@@ -5,10 +5,9 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from megatron.model.stages import _multiply_adds, _parameters
+from megatron.model.stages import share_out_layers
 from megatron.pipeline.actions import Compute
 from megatron.pipeline.builders import SCHEDULES, interleaved
-from megatron.pipeline.partition import REST, balanced_counts, given_counts
 from megatron.planning._job import Job, Layout
 
 
@@ -94,18 +93,13 @@ def _cut(layout: Layout) -> tuple[int, int, int, _Split, bool]:
 def _layer_counts(
     job: Job, tensor: int, ranks: int, chunks: int, split: _Split, recomputes: bool
 ) -> tuple[int, ...]:
-    layers, stages = job.config.num_layers, ranks * chunks
-    if split is None and layers % stages == 0:
-        split = (REST,) * stages
-    if isinstance(split, tuple):
-        return given_counts(layers, split)
     config = replace(
         job.config,
         padded_vocab_size=tensor * job.vocab_rows(tensor),
         checkpoint_num_layers=job.checkpoint_layers if recomputes else None,
+        pipeline_layers=split,
     )
-    costs = _parameters(config) if split == "parameters" else _multiply_adds(config, not job.bert)
-    return balanced_counts(layers, ranks, chunks, costs)
+    return share_out_layers(config, not job.bert, ranks, chunks)
 
 
 @lru_cache(maxsize=4096)
