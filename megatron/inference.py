@@ -31,8 +31,8 @@ _PROVIDERS: dict[str, Callable[..., nn.Module]] = {
     "biencoder": biencoder_model_provider,
 }
 _TOOLS = {
-    "gpt": "tools/generate.py continues a text with it.",
-    "bert": "tools/fill_mask.py fills in masked words with it.",
+    "gpt": "`megatron generate` continues a text with it.",
+    "bert": "`megatron fill-mask` fills in masked words with it.",
     "biencoder": 'In a script of your own, load it with load_model(kinds=["biencoder"]).',
 }
 
@@ -101,7 +101,7 @@ def _saved_kind(flags: Namespace) -> str:
     raise UsageError(
         f"--load {flags.load} holds no checkpoint.\n"
         f"Name the folder that has {storage.tracker_path('').name}. A Hugging Face model must be "
-        "imported first, with tools/convert_checkpoint.py."
+        "imported first, with `megatron convert-checkpoint`."
     )
 
 

@@ -20,7 +20,7 @@ _KINDS = (
         mpu.get_tensor_model_parallel_group,
         "two tensor ranks",
         "If the model splits it, mark it with mpu.set_tensor_model_parallel_attributes. If not, "
-        "look for a missing all-reduce, with tools/verify_layout.py.",
+        "look for a missing all-reduce, with `megatron verify-layout`.",
     ),
     (
         mpu.get_data_parallel_group,

@@ -101,4 +101,6 @@ def _absent(launch: Launch, who: str) -> UsageError:
 
 def _disconnect() -> None:
     if dist.is_initialized():
+        # A thread of gloo's that frees its last tensors while Python shuts down aborts the process.
+        time.sleep(0.05)
         dist.destroy_process_group()

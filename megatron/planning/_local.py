@@ -57,13 +57,13 @@ def _run_probes(job: Job, ranks: int) -> list[tuple[int, _probe.Timings]]:
         )
         probes = [subprocess.Popen(c, cwd=name, env=env, stdout=log, stderr=log) for c in commands]
         try:
-            while None in (statuses := [probe.poll() for probe in probes]) and not any(statuses):
+            while set(statuses := [probe.poll() for probe in probes]) == {None}:
                 time.sleep(0.05)
         finally:
             for probe in probes:
                 probe.kill()
                 probe.wait()
-        if any(statuses):
+        if 0 not in statuses:  # one leaves well only once all have written their timings
             log.seek(0)
             cause = (log.read().strip() or "a process was killed").splitlines()[-1]
             raise UsageError(
@@ -112,7 +112,8 @@ class Local(Machine):
         self._prices: dict[str, np.ndarray] = {}
         for name, sizes in timings[0].items():
             terms = np.array([self._terms(name)(*size) for size in sizes], dtype=float)
-            seconds = np.mean([[rank[name][size] for size in sizes] for rank in timings], axis=0)
+            # Ranks keep in step, so the slowest sets the pace.
+            seconds = np.max([[rank[name][size] for size in sizes] for rank in timings], axis=0)
             self._prices[name] = np.array([_fit(terms, column) for column in seconds.T])
             if not name.startswith("all_"):
                 self._prices[name][:, 0] *= _COLD_CALL

@@ -1,5 +1,6 @@
 """Times our kernels and collectives at a few fixed sizes. `_local` starts one of these a rank."""
 
+import os
 import pickle
 import sys
 import time
@@ -205,7 +206,7 @@ def main(folder: Path, rank: int, ranks: int) -> None:
     trials += probe.collectives(n * 2**23, 2)
     (folder / f"rank{rank}").write_bytes(pickle.dumps((runtime, _time(trials))))
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 if __name__ == "__main__":

@@ -119,23 +119,23 @@ class Tokenizer(ABC):
 
     @property
     def cls(self) -> int:
-        raise self._needs_wordpiece("[CLS]")
+        return self._special("cls")
 
     @property
     def sep(self) -> int:
-        raise self._needs_wordpiece("[SEP]")
+        return self._special("sep")
 
     @property
     def pad(self) -> int:
-        raise self._needs_wordpiece("[PAD]")
+        return self._special("pad")
 
     @property
     def mask(self) -> int:
-        raise self._needs_wordpiece("[MASK]")
+        return self._special("mask")
 
-    def _needs_wordpiece(self, token: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"--tokenizer-type {self.name} has no {token} token.\n"
+    def _special(self, role: str) -> int:
+        raise UnsupportedError(
+            f"--tokenizer-type {self.name} has no [{role.upper()}] token.\n"
             "Use BertWordPieceLowerCase or BertWordPieceCase."
         )
 

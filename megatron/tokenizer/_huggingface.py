@@ -55,6 +55,17 @@ class HuggingFaceTokenizer(Tokenizer):
             raise no_eod(f"--tokenizer-model {self._source} {cause}", "[SEP]")
         return self.vocab[token]
 
+    def _special(self, role: str) -> int:
+        return (
+            self._configured_ids[role] if role in self._configured_ids else super()._special(role)
+        )
+
+    @cached_property
+    def _configured_ids(self) -> dict[str, int]:
+        roles = ("cls", "sep", "pad", "mask")
+        tokens = {role: special_token(self._source, self.files, f"{role}_token") for role in roles}
+        return {role: self.vocab[token] for role, token in tokens.items() if token in self.vocab}
+
     def tokenize(self, text: str) -> list[int]:
         return self._engine.encode(without_surrogates(text), add_special_tokens=False).ids
 

@@ -25,7 +25,7 @@ class SentencePieceTokenizer(Tokenizer):
         except (RuntimeError, ValueError):
             raise UsageError(
                 f"--tokenizer-model {model_file} is not a SentencePiece model, or is damaged.\n"
-                "Give the .model file; tools/train_tokenizer.py makes one."
+                "Give the .model file; `megatron train-tokenizer` makes one."
             ) from None
 
     @property

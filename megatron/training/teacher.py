@@ -78,7 +78,7 @@ def _open(args: Namespace) -> storage.Checkpoint:
         raise UsageError(
             f"--distill-teacher {args.distill_teacher} holds no checkpoint.\n"
             f"Name the folder that has {storage.tracker_path('').name}. A Hugging Face model must "
-            "be imported first, with tools/convert_checkpoint.py."
+            "be imported first, with `megatron convert-checkpoint`."
         )
     if args.save and Path(args.save).resolve() == checkpoint.folder.resolve().parent:
         raise UsageError(

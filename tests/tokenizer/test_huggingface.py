@@ -134,3 +134,11 @@ def test_published_tokenizers(name):
     expected = theirs.encode(TEXT, add_special_tokens=False, split_special_tokens=True)
     assert ours.tokenize(TEXT) == expected
     assert (ours.vocab_size, ours.eod) == (len(theirs), theirs.eos_token_id)
+
+
+def test_the_special_tokens_are_those_of_the_config(folder, oracle):
+    (folder / "tokenizer_config.json").write_text('{"cls_token": "<s>", "sep_token": "absent"}')
+    tokenizer = build(folder)
+    assert tokenizer.cls == oracle.vocab_size
+    with pytest.raises(UsageError, match=r"has no \[SEP\] token"):
+        _ = tokenizer.sep
