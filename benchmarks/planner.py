@@ -124,8 +124,8 @@ def report(name: str, case: Case, folder: Path, errors: dict[str, list[float]]) 
         errors["time"].append(median(each) / seconds - 1)
         print(
             f"{name:10}{describe(rows[0]):26}{predicted / MIB:4.0f} for{peak / MIB:5.0f} MiB "
-            f"{errors['memory'][-1]:+4.0%}   {median(each):.3f} ({min(each):.3f} to {max(each):.3f}) "
-            f"for {seconds:.3f} s {errors['time'][-1]:+4.0%}",
+            f"{errors['memory'][-1]:+4.0%}   {median(each):.3f} "
+            f"({min(each):.3f} to {max(each):.3f}) for {seconds:.3f} s {errors['time'][-1]:+4.0%}",
             flush=True,
         )
     if len(case.runs) > 1:

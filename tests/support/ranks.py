@@ -17,7 +17,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["megatron.training", "pretrain_gpt", "pytest", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 
 @dataclass
