@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from examples.regression import add_flags
 from megatron.arguments import complete_args
 from megatron.arguments.parser import read_flags
 from megatron.arguments.resolved import resolved_config
 from tests.arguments.conftest import SMALL_MODEL
+from tests.support.paths import ROOT
 
 
 def own_flags(parser):
@@ -188,3 +190,11 @@ def test_a_script_may_take_the_name_of_a_refused_flag(parse, config):
 
     for flags, expected in [("", 2), ("--num-classes 7", 7), (config("num_classes: 9"), 9)]:
         assert parse(flags, extra_args_provider=add).num_classes == expected
+
+
+def test_a_config_that_the_first_release_saved(parse):
+    args = parse(
+        f"--config {ROOT}/tests/data/config-v1.yaml", base="", extra_args_provider=add_flags
+    )
+    assert (args.train_iters, args.train_epochs, args.lr, args.width) == (2, None, 0.003, 64)
+    assert args.shuffle_each_epoch and args.save == "fx"

@@ -14,6 +14,7 @@ from megatron.kernels.document_attention import document_attention
 from megatron.model import Float16Module
 from tests.kernels.support import DTYPES, MASKS, assert_near, assert_twins, make_mask, randn
 from tests.model.support import batch, gpt, pieces
+from tests.own_jobs import awkward
 from tests.support.jobs import DROPOUT, Layout, assemble, assert_tensors_close, train
 from tests.support.plain_gpt import plain_logits
 
@@ -209,3 +210,10 @@ def test_the_host_never_waits_within_a_microbatch():
 def test_deterministic_mode_repeats_a_run_bit_for_bit():
     first, second = (train(f"{JOB} {DROPOUT} --bf16 --deterministic-mode", gpu=True) for _ in "12")
     assert_tensors_close(first.weights, second.weights, tolerance=0)
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout(pipeline=2)], ids=str)
+def test_a_plain_module_equals_the_cpu(layout):
+    run, expected = awkward.train("--distributed-backend gloo", layout, gpu=True), awkward.train()
+    assert run.losses == pytest.approx(expected.losses, rel=1e-3)
+    assert_tensors_close(run.gradients, expected.gradients, 1e-2)

@@ -16,8 +16,15 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
+_PRELOADED = (
+    "megatron.training",
+    "pretrain_gpt",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+)
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
+_CONTEXT.set_forkserver_preload([*_PRELOADED, "tests.support.preloaded"])
 
 
 @dataclass
