@@ -13,7 +13,7 @@ from argparse import (
     _CountAction,
     _ExtendAction,
 )
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
@@ -27,6 +27,15 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WITH_COMMAS = ("--split", "--pipeline-layers")  # lists that are one word on the command line
 _MAX_COUNT = 100
+# Ways to set one thing, of which a stronger source's replaces a weaker one's.
+_RIVALS = (
+    LENGTHS,
+    ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
+    ("lr_decay_iters", "lr_decay_samples"),
+    ("fp16", "bf16"),
+    ("qat", "mixed_qat"),
+    ("use_distributed_optimizer", "use_torch_fsdp2"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +50,8 @@ class Use:
         self.action(parser, args, parser._get_values(self.action, list(self.words)), self.name)
 
 
-def read_configs(parser: ArgumentParser, paths: Sequence[str]) -> list[Use]:
-    """What the files set. Where two name the same thing, the later one counts."""
+def read_configs(parser: ArgumentParser, paths: Sequence[str]) -> dict[str, list[Use]]:
+    """What the files set, by attribute. Where two name the same thing, the later one counts."""
     settings: dict[str, list[Use]] = {}
     for path in paths:
         seen: dict[object, Entry] = {}
@@ -57,26 +66,27 @@ def read_configs(parser: ArgumentParser, paths: Sequence[str]) -> list[Use]:
                     f"{entry.place}: {entry.key} sets again what {earlier.key} has set.\n"
                     "Keep one of them."
                 )
-            here.setdefault(_setting(action), []).extend(uses)
-        settings |= here
-    return [use for uses in settings.values() for use in uses]
+            here.setdefault(action.dest, []).extend(uses)
+        displaced = _with_rivals(dest for dest, uses in here.items() if uses)
+        settings |= {dest: [] for dest in displaced & settings.keys()} | here
+    return settings
 
 
 def not_overridden(parser: ArgumentParser, uses: list[Use], typed: Collection[Action]) -> list[Use]:
     """Those of the files' `uses` to which the command line has no answer."""
-    settled = set(map(_setting, typed))
+    settled = _with_rivals(action.dest for action in typed)
     for group in parser._mutually_exclusive_groups:
         rivals = sorted({use.name for use in uses if use.action in group._group_actions})
         if any(action in typed for action in group._group_actions):
-            settled.update(map(_setting, group._group_actions))
+            settled.update(action.dest for action in group._group_actions)
         elif len(rivals) > 1:
             raise UsageError(f"--config sets both {rivals[0]} and {rivals[1]}.\nKeep one of them.")
-    return [use for use in uses if _setting(use.action) not in settled]
+    return [use for use in uses if use.action.dest not in settled]
 
 
-def _setting(action: Action) -> str:
-    """Flags of one setting override one another."""
-    return LENGTHS[0] if action.dest in LENGTHS else action.dest
+def _with_rivals(dests: Iterable[str]) -> set[str]:
+    found = set(dests)
+    return found.union(*(group for group in _RIVALS if not found.isdisjoint(group)))
 
 
 def expected_value(action: Action) -> str:

@@ -30,6 +30,8 @@ class CommandLine:
     parser: ArgumentParser
     uses: list[Use]
     scripts_own: set[Action]
+    in_files: set[str]
+    """The attributes that a file names, also if that was taken back."""
 
 
 class _Parser(ArgumentParser):
@@ -108,7 +110,8 @@ def read_flags(
     not_ours = {flag.name for flag in displaced} | scripts
     given = flags_in(argv) - not_ours
     _check_usable(given, training_only)
-    from_files = [] if "--config" in not_ours else read_configs(parser, _config_paths(parser, argv))
+    in_files = {} if "--config" in not_ours else read_configs(parser, _config_paths(parser, argv))
+    from_files = list(chain.from_iterable(in_files.values()))
     _excuse_required(parser, {use.action for use in from_files})
 
     parser.uses.clear()
@@ -130,7 +133,7 @@ def read_flags(
     args.displaced_defaults = {f.dest: f.default for f in displaced if f.dest not in old}
     for flag in displaced:
         vars(args).setdefault(flag.dest, flag.default)
-    return CommandLine(args, given, parser, parser.uses, parser.scripts_own)
+    return CommandLine(args, given, parser, parser.uses, parser.scripts_own, set(in_files))
 
 
 def _check_usable(given: set[str], training_only: Collection[str]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from argparse import (
     SUPPRESS,
@@ -47,6 +48,8 @@ def resolved_config(line: CommandLine) -> str:
             entries[key] = value
         elif action.dest in given or action.help == SUPPRESS:
             continue
+        elif action.dest in line.in_files and action.dest not in _PINNED:
+            entries[key] = None  # or the script's own file would set it again
         elif action.dest in _PINNED or action in line.scripts_own:
             (entries if _reads_back(line.parser, action, value) else defaults)[key] = value
         else:
@@ -90,5 +93,13 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_data(self, data: Any) -> yaml.Node:
+        """Quotes the text to which `--config` would give another meaning without them."""
+        if isinstance(data, str) and re.search(r"^~|[$ ]|^(true|false|null)$", data, re.IGNORECASE):
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style="'")
+        return super().represent_data(data)
+
+
 def _dump(values: dict[str, Any]) -> str:
-    return yaml.safe_dump(values, sort_keys=False, width=math.inf)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=math.inf)

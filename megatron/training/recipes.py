@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron import device, mpu
+from megatron.buffers import copied_buffers
 from megatron.console import print_rank_0
 from megatron.distributed.collectives import from_all_ranks
 from megatron.errors import UsageError
@@ -32,6 +33,7 @@ def prepare_chunks(chunks: Sequence[Any]) -> None:
         _quantize(chunks, "--qat" if args.qat else "--mixed-qat")
     if args.mixed_qat:
         chunks[0].mixed_qat_guard = chunks[0].register_forward_pre_hook(_refuse_own_loop)
+        chunks[0].register_forward_pre_hook(_evaluate_as_int8)
     if args.distill_teacher is not None:
         options = args.distill_alpha, args.distill_temperature
         for chunk, teacher in zip(chunks, load_teacher(chunks), strict=True):
@@ -76,6 +78,11 @@ def _refuse_own_loop(chunk: nn.Module, inputs: Any) -> None:
         )
 
 
+def _evaluate_as_int8(chunk: nn.Module, inputs: Any) -> None:
+    if not chunk.training:
+        quantize(chunk)
+
+
 def _in_float_and_int8(step: ForwardStepFunc, data_iterator: Any, model: nn.Module) -> Any:
     """Two passes over the same samples, with the same dropout. Evaluation takes only the second."""
     unwrap_model(model, ALL_WRAPPERS).mixed_qat_guard.remove()
@@ -87,7 +94,7 @@ def _in_float_and_int8(step: ForwardStepFunc, data_iterator: Any, model: nn.Modu
     first, second = (None, None) if data_iterator is None else tee(data_iterator)
     accelerators = [device.current()] if device.is_accelerator() else []
     quantize(model, on=False)
-    with Replay(), torch.random.fork_rng(accelerators):
+    with Replay(), torch.random.fork_rng(accelerators), copied_buffers(model.modules()):
         returned = step(first, model)
         if (plain := _result_of(returned)) is None:
             return returned

@@ -198,3 +198,13 @@ def test_a_config_that_the_first_release_saved(parse):
     )
     assert (args.train_iters, args.train_epochs, args.lr, args.width) == (2, None, 0.003, 64)
     assert args.shuffle_each_epoch and args.save == "fx"
+
+
+def test_the_resolved_config_keeps_what_was_taken_back_and_odd_text(parse, config):
+    off = config("shuffle-each-epoch: false\nlr-decay-style: null\nbf16: true")
+    flags = f"{off} --fp16 --tensorboard-dir a$b --log-file=~/x --metrics-file TRUE"
+    line = read_flags(shlex.split(flags), add_flags, False)
+    first = values(complete_args(line, {}))
+    assert first["fp16"] and not first["bf16"] and not first["shuffle_each_epoch"]
+    again = parse(config(resolved_config(line)), base="", extra_args_provider=add_flags)
+    assert values(again) == first

@@ -128,6 +128,17 @@ def test_running_statistics_random_splits_and_functions_follow_the_run(tmp_path)
     assert again.values("loss", "valid") == pytest.approx(run.values("loss", "valid"), rel=1e-6)
 
 
+@pytest.mark.slow
+def test_the_two_passes_of_mixed_qat_count_once_in_running_statistics():
+    providers = {
+        "datasets": random_datasets,
+        "model": stateful_stage,
+        "forward_step": stateful_step,
+    }
+    run = awkward.train("--mixed-qat --micro-batch-size 4", **providers)
+    assert run.weights["layers.2.num_batches_tracked"] == 4
+
+
 def _predict():
     jobs.initialize("--pipeline-model-parallel-size 2 --pipeline-layers 1,1,1,1", awkward.FLAGS)
     model = get_model(awkward.stage)
