@@ -66,3 +66,8 @@ def _tasks_on_this_node(env: Mapping[str, str]) -> int:
 def _first_host(node_list: str) -> str:
     """The first name in a Slurm host list: `gpu[03-05,09],cpu1` gives `gpu03`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def refuse_launchers() -> None:
+    if current_launch().world_size > 1:
+        raise UsageError("this tool starts its own ranks.\nRun it without torchrun or srun.")

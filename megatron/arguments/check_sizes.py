@@ -1,9 +1,10 @@
 """Checks that the model, the ranks and the batch divide as the layout needs them to."""
 
 from argparse import Namespace
-from math import gcd, isqrt
+from math import gcd
 
 from megatron.arguments.flag import show
+from megatron.divisors import divisors
 from megatron.errors import UsageError
 from megatron.microbatches import RampupBatchsizeNumMicroBatches, build_num_microbatches_calculator
 from megatron.pipeline.partition import given_counts
@@ -56,7 +57,7 @@ def _check_divides(args: Namespace, whole: str, part: str, kind: str, must_divid
     if getattr(args, whole) % getattr(args, part):
         raise UsageError(
             f"{show(args, whole)} is not divisible by {show(args, part)}.\n"
-            f"{kind} that fit: {_divisors(must_divide)}."
+            f"{kind} that fit: {', '.join(map(str, divisors(must_divide)))}."
         )
 
 
@@ -97,8 +98,3 @@ def _check_ranks(args: Namespace) -> None:
             f"Launch that many, as in `torchrun --nproc-per-node {needed} SCRIPT FLAGS`, "
             "or choose a layout that fits the job."
         )
-
-
-def _divisors(number: int) -> str:
-    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
-    return ", ".join(map(str, sorted({*small, *(number // n for n in small)})))

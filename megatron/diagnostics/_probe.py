@@ -63,7 +63,7 @@ class Probe(Watcher):
 
     def end_step(self, iteration: int, loss: float) -> None:
         self._look("weights", weights_of(self._model))
-        self._steps[-1]["loss"] = loss
+        self._steps[-1] |= {"loss": loss, "norm": self._optimizer.last_grad_norm}
         if len(self._steps) == self._trial.steps or iteration == get_args().train_iters:
             self._finish()
 

@@ -22,6 +22,7 @@ from megatron.arguments.parser import CommandLine
 from megatron.diagnostics._dropout import turn_off_pytorchs_dropout
 
 _NEVER = 2**62
+_LEAST_RATE = 1e-3
 _OUTPUTS = ("save", "log_file", "metrics_file", "tensorboard_dir", "profile_file")
 _OFF = {
     "adlr_autoresume": False,
@@ -65,6 +66,7 @@ class Trial:
             args.distributed_backend = "gloo"  # with which ranks can share a GPU
         self._leave_no_traces(args)
         self._remove_known_differences(args)
+        self._make_updates_visible(args)
         return args
 
     def write(self, name: str, content: object) -> None:
@@ -122,6 +124,14 @@ class Trial:
             args.hidden_dropout = args.attention_dropout = 0.0
         if tensor * stages > 1:
             turn_off_pytorchs_dropout(self.notes)
+
+    def _make_updates_visible(self, args: Namespace) -> None:
+        """The first steps of a warm-up change the weights by less than the tolerance."""
+        warms_up = args.lr_warmup_iters or args.lr_warmup_samples or args.lr_warmup_fraction
+        if args.lr is not None and (warms_up or args.lr < _LEAST_RATE):
+            args.lr, args.lr_decay_style = max(args.lr, _LEAST_RATE), "constant"
+            _set(args, {"lr_warmup_iters": 0, "lr_warmup_samples": 0, "lr_warmup_fraction": None})
+            self.notes.append(f"the rate is {args.lr:g} from the start, so that updates show.")
 
 
 def _set(args: Namespace, values: Mapping[str, Any]) -> None:

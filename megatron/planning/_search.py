@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from heapq import heapify, heappop, heappush
 from itertools import product
-from math import gcd, inf, isqrt
+from math import gcd, inf
 from typing import Any
 
+from megatron.divisors import divisors
 from megatron.pipeline.builders import SCHEDULES
 from megatron.planning._job import Job, Layout
 from megatron.planning._machine import Machine
@@ -136,15 +137,15 @@ class Search:
         job, config = self.job, self.job.config
         split_sizes = gcd(job.key_width // config.kv_channels, config.ffn_hidden_size)
         never_searched = {k: self.fixed[k] for k in ("shard_size", "offload") if k in self.fixed}
-        stages = (n for n in _divisors(self.devices) if n <= config.num_layers)
+        stages = (n for n in divisors(self.devices) if n <= config.num_layers)
         for tensor, pipeline in product(
-            self._choices("tensor", *_divisors(split_sizes)), self._choices("pipeline", *stages)
+            self._choices("tensor", *divisors(split_sizes)), self._choices("pipeline", *stages)
         ):
             data, rest = divmod(self.devices, tensor * pipeline)
             batch = gcd(job.global_batch or 0, job.batch_unit)
             if rest or batch % data or data % never_searched.get("shard_size", 1):
                 continue
-            sizes = (n for n in _divisors(batch // data) if n <= MAX_MICRO_BATCH)
+            sizes = (n for n in divisors(batch // data) if n <= MAX_MICRO_BATCH)
             for size in self._choices("micro_batch", *sizes):
                 if batch % (size * data) == 0:
                     yield Layout(tensor, pipeline, data, size, **never_searched)
@@ -170,8 +171,3 @@ class Search:
                 if not (length or chunks > 1) or (ranks > 1 and schedule == "1f1b"):
                     cut = {"schedule": schedule, "split": split}
                     yield cut | {"chunks": chunks, "layers_per_chunk": length}
-
-
-def _divisors(number: int) -> list[int]:
-    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})

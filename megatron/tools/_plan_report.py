@@ -3,11 +3,12 @@
 import shlex
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from megatron.planning._job import Job
 from megatron.planning._machine import Machine
-from megatron.planning._search import Prediction
+from megatron.planning._search import Prediction, predict
 from megatron.planning._stages import layer_counts, parameters
 from megatron.planning._step import executed_flops
 from megatron.tools._plan_command import layout_flags
@@ -20,7 +21,6 @@ def row_of(prediction: Prediction, job: Job, machine: Machine, args: Namespace) 
     layout, memory, (seconds, bubble) = prediction.layout, prediction.memory, prediction.timing
     tokens_per_second = prediction.batch * job.seq_length / seconds
     model_flops = (flops_per_token(args) or 0) * tokens_per_second / layout.devices
-    samples = args.train_samples or (args.train_iters or 0) * prediction.batch
     return {
         "devices": layout.devices,
         "tensor": layout.tensor,
@@ -44,9 +44,23 @@ def row_of(prediction: Prediction, job: Job, machine: Machine, args: Namespace) 
         "tokens_per_second": tokens_per_second,
         "tflops_per_device": executed_flops(job, layout) / seconds / layout.devices / 1e12,
         "model_flops_utilization": model_flops / machine.peak_flops,
-        "days": samples * prediction.seconds_per_sample / 86400 or None,
+        "days": _run_seconds(prediction, job, machine, args) / 86400 or None,
         "flags": shlex.join(layout_flags(layout)),
     }
+
+
+def _run_seconds(prediction: Prediction, job: Job, machine: Machine, args: Namespace) -> float:
+    """Along a ramp, a step's time is taken to be linear between the first size and the last."""
+    final, last = prediction.batch, prediction.timing.seconds
+    left, seconds = args.train_samples or (args.train_iters or 0) * final, 0.0
+    start, increment, ramp = map(int, args.rampup_batch_size or (final, 1, 0))
+    if ramp and (sizes := range(start, final, increment)):
+        first = predict(replace(job, global_batch=start), prediction.layout, machine).timing.seconds
+        for size in sizes:
+            samples = min(left, ramp / len(sizes))
+            seconds += samples / size * (first + (last - first) * (size - start) / (final - start))
+            left -= samples
+    return seconds + left * prediction.seconds_per_sample
 
 
 def _figure(value: float) -> str:

@@ -35,7 +35,7 @@ def _run_parser() -> argparse.ArgumentParser:
         "one iteration of a run, given that run's flags too"
     ).add_argument
     add("--iteration", type=positive_int, metavar="N", help="as in the log, counting from 1")
-    add("--script", choices=["gpt", "bert"], help="(default: by the checkpoint, or the tokenizer)")
+    add("--model", choices=["gpt", "bert"], help="(default: by the checkpoint, or the tokenizer)")
     add(
         "--data-parallel-size",
         type=positive_int,
@@ -165,7 +165,7 @@ def _inspect_iteration(args: argparse.Namespace, flags: Sequence[str]) -> None:
     from megatron.training.replay import replay  # which loads PyTorch
 
     with redirect_stdout(sys.stderr):
-        samples, tokenizer = replay(flags, args.iteration, args.script, args.data_parallel_size)
+        samples, tokenizer = replay(flags, args.iteration, args.model, args.data_parallel_size)
     for sample in samples:
         text = _decode(tokenizer, sample.ids)
         if args.json:
@@ -181,9 +181,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with short_errors():
         if args.iteration is not None:
             _inspect_iteration(args, flags)
-        elif args.script or args.data_parallel_size or args.json:
+        elif args.model or args.data_parallel_size or args.json:
             raise UsageError(
-                "--json, --script and --data-parallel-size are for --iteration.\n"
+                "--json, --model and --data-parallel-size are for --iteration.\n"
                 "Add that and the run's flags, or remove them."
             )
         else:

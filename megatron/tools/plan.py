@@ -5,14 +5,16 @@ Give it the command's own flags. Layout flags among them stay fixed, and the oth
 """
 
 import json
+import re
 import sys
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
 from megatron.arguments.parser import _Parser
 from megatron.console import ending_with_the_reader
+from megatron.corpus._command import positive_int
 from megatron.errors import UsageError, short_errors
 from megatron.planning._data_sheet import DataSheet
 from megatron.planning._hardware import BUILT_IN, read_hardware
@@ -25,17 +27,11 @@ from megatron.tools._plan_report import row_of, tables
 MAX_DEVICES = 2**20
 
 
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 0 < int(text) <= 2**31):
-        raise ArgumentTypeError(f"{text!r} is not a count")
-    return int(text)
-
-
 def _parser() -> _Parser:
     usage = "%(prog)s FLAGS --devices N --hardware NAME"
     parser = _Parser(usage=usage, description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--devices", type=_count, metavar="N", required=True, help="The job's ranks.")
+    add("--devices", type=positive_int, metavar="N", required=True, help="The job's ranks.")
     add(
         "--hardware",
         metavar="NAME",
@@ -43,10 +39,15 @@ def _parser() -> _Parser:
         help=f"{', '.join(BUILT_IN)}, a file of data-sheet figures, or local for this machine.",
     )
     add("--no-search", action="store_true", help="Score the command exactly as it stands.")
-    add("--top", type=_count, default=10, metavar="N", help="List N layouts. Default: 10.")
+    add("--top", type=positive_int, default=10, metavar="N", help="List N layouts. Default: 10.")
     add("--json", action="store_true", help="Print an array of rows, and any notes on stderr.")
     add("--model", choices=("gpt", "bert"), help="If unset, BERT's flags or tokenizer mean BERT.")
-    add("--vocab-size", type=_count, metavar="N", help="Take this in place of the tokenizer's.")
+    add(
+        "--vocab-size",
+        type=positive_int,
+        metavar="N",
+        help="Take this in place of the tokenizer's.",
+    )
     add(
         "--attention",
         choices=("fused", "unfused"),
@@ -108,7 +109,10 @@ def _other_counts(command: Command, devices: int) -> list[int]:
 
 def _nothing_fits(command: Command, machine: Machine, devices: int) -> UsageError:
     remedies = list(_remedies(command, machine, devices))
-    if (smallest := _search(command, machine, devices).smallest()) is None:
+    if devices % (least := command.fixed.get("tensor", 1) * command.fixed.get("pipeline", 1)):
+        cause = f"the given tensor and pipeline sizes need a multiple of {least} devices."
+        remedies = remedies or [f"use --devices {-(-devices // least) * least}"]
+    elif (smallest := _search(command, machine, devices).smallest()) is None:
         cause = (
             f"no layout of {devices} device(s) divides the heads, the layers and the batch as the "
             "flags ask."
@@ -145,6 +149,8 @@ def _predictions(options: Namespace, command: Command) -> tuple[Machine, list[Pr
 
 def _plan(argv: Sequence[str] | None) -> None:
     options, flags = _parser().parse_known_args(argv)
+    if flags and (script := re.search(r"pretrain[-_](gpt|bert)(\.py)?$", flags[0])):
+        options.model, flags = options.model or script[1], flags[1:]
     if options.devices > MAX_DEVICES:
         raise UsageError(f"--devices {options.devices} is too many.\nGive at most {MAX_DEVICES}.")
     ranks = options.devices if options.no_search else None

@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 
 from megatron.console import outliving_the_reader
 from megatron.errors import UsageError, short_errors
-from megatron.launch import current_launch
+from megatron.launch import refuse_launchers
 from megatron.tools._output_folder import made_anew
 from megatron.tools._stdlib_text import write_docstrings
 
@@ -68,10 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with short_errors():
-            if current_launch().world_size > 1:
-                raise UsageError(
-                    "this tool starts its own ranks.\nRun it without torchrun or srun."
-                )
+            refuse_launchers()
             text = None if args.text_file is None else _checked_text(args.text_file, out)
             with made_anew(out, _WRITTEN if text else (*_WRITTEN, _DOCSTRINGS)):
                 _quickstart(text, out)

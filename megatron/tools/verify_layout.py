@@ -16,7 +16,7 @@ from typing import Any
 
 from megatron.console import outliving_the_reader
 from megatron.errors import UsageError, short_errors
-from megatron.launch import current_launch
+from megatron.launch import refuse_launchers
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _MOST_LISTED = 8
@@ -118,8 +118,7 @@ def _check(options: Namespace, is_built_in: bool) -> None:
             raise UsageError(
                 f"--{name.replace('_', '-')} {value} is out of range.\nIt must be above 0."
             )
-    if current_launch().world_size > 1:
-        raise UsageError("this tool starts its own ranks.\nRun it without torchrun or srun.")
+    refuse_launchers()
 
 
 def _report(reference: Any, ranks: list[Any], names: list[str], tolerance: float) -> bool:
@@ -139,6 +138,14 @@ def _report(reference: Any, ranks: list[Any], names: list[str], tolerance: float
         if not loss_agrees or max(gradient, weight) > tolerance:
             _explain(index + 1, loss_agrees, kind, errors[kind], tolerance)
             return False
+        for norm in (step["norm"] for step in steps):
+            if not math.isclose(norm, expected["norm"], rel_tol=tolerance):
+                print(
+                    f"\nFAILED: in step {index + 1} the gradients agree, but their norm is "
+                    f"{norm:.6g} and not {expected['norm']:.6g}.\nLook for a parameter that is "
+                    "counted twice, or not at all: a copy or a part that is not marked as one."
+                )
+                return False
     print(
         f"\nOK: {'' if logs_none else 'the loss, '}{len(errors['gradients'])} gradients and the "
         f"updated weights agree to within {tolerance:g}."

@@ -94,6 +94,17 @@ def test_an_update_that_depends_on_the_layout_shows_in_the_weights():
     assert "in 8 of 16 weights" in output  # norms are not decayed
 
 
+def test_a_layout_that_never_learns_cannot_hide_in_a_warm_up():
+    warm_up = "--lr 1e-5 --lr-decay-iters 100000 --lr-warmup-fraction 0.1"
+    status, output = verify(USERS, f"{SMALL} {warm_up} --fault rate")
+    assert status == 1 and "it is the update that differs" in output
+
+
+def test_a_wrong_norm_shows_even_where_nothing_is_clipped():
+    status, output = verify(USERS, f"{SMALL} --clip-grad 0 --fault norm")
+    assert status == 1 and "their norm is" in output
+
+
 @pytest.mark.parametrize(
     ("script", "flags", "message"),
     [

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from megatron import get_args, mpu
+from megatron.optimizer import norms, optimizer
 from megatron.training import pretrain
 
 WIDTH = 8
@@ -42,6 +43,10 @@ class Model(nn.Module):
         first = count * mpu.get_pipeline_model_parallel_rank()
         if get_args().fault == "update":
             get_args().weight_decay = 0.1 * mpu.get_data_parallel_world_size()
+        if get_args().fault == "rate" and mpu.get_data_parallel_world_size() > 1:
+            get_args().lr = 0.0
+        if get_args().fault == "norm" and mpu.get_data_parallel_world_size() > 1:
+            optimizer.global_norm = lambda gradients: 2 * norms.global_norm(gradients)
         self.blocks = nn.Sequential(*(Block(first + n) for n in range(count)))
 
     def set_input_tensor(self, tensor):
@@ -64,7 +69,7 @@ def forward_step(batches, model):
 
 
 def add_flags(parser):
-    parser.add_argument("--fault", choices=["forward", "backward", "update"])
+    parser.add_argument("--fault", choices=["forward", "backward", "update", "rate", "norm"])
     parser.add_argument("--faulty-block", type=int)
     parser.add_argument("--export", type=Path)
     return parser

@@ -112,7 +112,7 @@ def test_when_nothing_fits_each_remedy_works(capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--devices 0", "--devices: '0' is not a count"),
+        ("--devices 0", "--devices: 0 is not a whole number"),
         ("--hardware a100", "a100-80gb, h100, local"),
         ("--tensor-model-parallel-size 3", "Tensor sizes that fit: 1, 2, 4"),
         ("--num-layer 3", "Did you mean --num-layers"),
@@ -133,3 +133,19 @@ def test_this_machine_is_measured(capsys, monkeypatch):
     assert {(row["tensor"], row["pipeline"]) for row in found} == {(1, 1), (2, 1), (1, 2)}
     for row in found:
         assert row["step_seconds"] > 0 and row["memory_bytes"]["runtime"] > 2**26
+
+
+def test_days_follow_a_ramp_of_the_batch(capsys):
+    job = f"pretrain_gpt.py {SMALL} {ONE} --train-samples 1000"
+
+    def days(flags):
+        return rows(capsys, f"{job} {flags}")[0]["days"]
+
+    each = [days(f"--global-batch-size {size}") for size in (1, 2, 3, 4)]
+    assert days("--rampup-batch-size 1 1 750") == pytest.approx(sum(each) / 4, rel=1e-3)
+    assert each[0] > 1.1 * each[3]
+
+
+def test_devices_that_the_given_sizes_do_not_divide(capsys):
+    flags = f"{SMALL} --tensor-model-parallel-size 4 --devices 6 --hardware h100"
+    assert "need a multiple of 4 devices" in refusal(capsys, flags)
