@@ -109,10 +109,9 @@ def _check_required(args: Namespace) -> None:
     if args.micro_batch_size is None:
         missing.insert(len(missing) - ("--seq-length" in missing), "--micro-batch-size")
     if missing:
-        needs = "the model's sizes, --seq-length and " if is_ours else ""
         raise UsageError(
-            f"missing {', '.join(missing)}.\n"
-            f"Every run{' of this script' * is_ours} needs {needs}--micro-batch-size; see --help."
+            f"missing {', '.join(missing)}.\nAdd {'it' if len(missing) == 1 else 'them'}; "
+            "--help says more."
         )
 
 

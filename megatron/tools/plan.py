@@ -1,7 +1,9 @@
 """Predict the memory and speed of a training command, and list its best layouts.
 
 Give it the command's own flags. Layout flags among them stay fixed, and the others are searched,
---micro-batch-size too. It reads no data and builds no model.
+--micro-batch-size too. It reads no data and builds no model. For example: --devices 8 --hardware
+h100 --num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 2048
+--max-position-embeddings 2048 --global-batch-size 512 --bf16
 """
 
 import json
@@ -25,6 +27,8 @@ from megatron.tools._plan_command import Command, layout_flags
 from megatron.tools._plan_report import row_of, tables
 
 MAX_DEVICES = 2**20
+_OFFLOADED_BYTES = 16
+"""For each parameter: a master weight, its gradient and two moments."""
 
 
 def _parser() -> _Parser:
@@ -101,9 +105,10 @@ def _remedies(command: Command, machine: Machine, devices: int) -> Iterator[str]
 
 
 def _other_counts(command: Command, devices: int) -> list[int]:
-    """Doublings of the count, and of the smallest one that the fixed sizes allow."""
+    """Small multiples and doublings of the count, and doublings of the smallest that can be."""
     least = command.fixed.get("tensor", 1) * command.fixed.get("pipeline", 1)
     counts = {start << doublings for start in (devices, least) for doublings in range(21)}
+    counts |= {devices * times for times in range(2, 8)}
     return sorted(count for count in counts if devices < count <= MAX_DEVICES)
 
 
@@ -161,6 +166,13 @@ def _plan(argv: Sequence[str] | None) -> None:
         for note in command.notes:
             print(f"note: {note}", file=sys.stderr)
     rows = [row_of(prediction, command.job, machine, command.args) for prediction in predictions]
+    if any(row["offload"] for row in rows):
+        size = _OFFLOADED_BYTES * rows[0]["parameters"] / 2**30
+        print(
+            f"note: offload needs {size:,.0f} GiB of the hosts' memory for each copy of the "
+            "optimizer's state, which is not checked.",
+            file=sys.stderr,
+        )
     if options.json:
         print(json.dumps(rows, indent=2))
         return
