@@ -39,6 +39,7 @@ CASES = {
     "fsdp": (WIDE, 2, "--use-torch-fsdp2"),
     "bf16": (LLAMA, 1, "--bf16"),
 }
+FINAL_TURNS = 30
 LIMITS = {"memory": 0.15, "time": 0.2, "first choice": 0.05}
 
 
@@ -68,6 +69,7 @@ class Case:
         self.plans: list[dict[str, Row]] = []
         self.runs: dict[str, Contender] = {}
         self.turns: list[dict[str, float]] = []
+        self.final: list[dict[str, float]] = []
 
     def take_round(self) -> None:
         self.plans.append(rows := plan(self.question, self.ranks))
@@ -76,6 +78,16 @@ class Case:
                 self._start(layout, rows[layout])
         for _ in range(2):
             self.turns.append({layout: self._seconds(run) for layout, run in self.runs.items()})
+
+    def take_final(self) -> None:
+        """Single steps vary by more than the best layouts differ, so those take many more turns."""
+        firsts = {next(iter(rows)) for rows in self.plans}
+        usual = {name: median(t[name] for t in self.turns if name in t) for name in self.runs}
+        finalists = [*{*firsts, *sorted(usual, key=usual.__getitem__)[:3]}]
+        self.final = [
+            {layout: self._seconds(self.runs[layout]) for layout in finalists}
+            for _ in range(FINAL_TURNS if len(finalists) > 1 else 0)
+        ]
 
     def _start(self, layout: str, row: Row) -> None:
         work = replace(
@@ -95,11 +107,11 @@ class Case:
     def first_choice_errors(self) -> list[float]:
         """For each plan, how much longer its first takes than the fastest, in the same turns."""
 
-        def excess(first: str, rival: str) -> float:
-            both = [turn for turn in self.turns if first in turn and rival in turn]
-            return median(turn[first] / turn[rival] for turn in both) - 1
-
-        return [max(excess(next(iter(rows)), rival) for rival in self.runs) for rows in self.plans]
+        return [
+            max(median(turn[first] / turn[rival] for turn in self.final) for rival in self.final[0])
+            - 1
+            for first in (next(iter(rows)) for rows in self.plans)
+        ]
 
 
 def peak_bytes(case: Case, layout: str, folder: Path) -> int:
@@ -146,6 +158,7 @@ def main() -> None:
                 case = Case(*CASES[name], cleanup)
                 for _ in range(args.rounds):
                     case.take_round()
+                case.take_final()
             report(name, case, folder, errors)
     worst = {name: max(map(abs, found)) for name, found in errors.items()}
     for name, error in worst.items():
