@@ -102,7 +102,7 @@ class PipelineStage(nn.Module):
         }
 
     def train(self, mode: bool = True) -> "PipelineStage":
-        for module in self._whole_model:
+        for module in set(self._whole_model) - set(self.modules()):
             module.training = mode
         return super().train(mode)
 

@@ -163,6 +163,9 @@ def _mistakes():
         PipelineStage(model, [*model.layers, nn.Linear(1, 1)], [model.embedding], [model.head])
     with pytest.raises(UsageError, match="called with masks="):
         awkward.stage()(torch.tensor([[1]]), masks=None)
+    model.layers[0].eval().train = lambda mode: None  # a part that is to stay as it is
+    PipelineStage(model, **model.blocks()).train()
+    assert not model.layers[0].training and not model.layers[0].dropout.training
     get_args().pipeline_layers = [3]
     with pytest.raises(UsageError, match="gives out 3 layers"):
         awkward.stage()
