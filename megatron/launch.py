@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from megatron.errors import UsageError
@@ -47,6 +48,18 @@ def current_launch(env: Mapping[str, str] = os.environ) -> Launch:
         )
     port = _integer(env, "MASTER_PORT", Launch.master_port)
     return Launch(rank, world_size, local_rank, local_world_size, address, port)
+
+
+@contextmanager
+def as_first_of(ranks: int) -> Iterator[None]:
+    """Inside, flags are checked as in a job of so many ranks."""
+    before = dict(os.environ)
+    os.environ.update(RANK="0", WORLD_SIZE=str(ranks))
+    try:
+        yield
+    finally:
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        os.environ.update(before)
 
 
 def _integer(env: Mapping[str, str], name: str, default: int) -> int:

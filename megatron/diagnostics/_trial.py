@@ -4,7 +4,6 @@ The flags are changed once they are parsed, since they may come from a file or t
 """
 
 import json
-import os
 from argparse import Namespace
 from collections.abc import Mapping
 from copy import copy
@@ -20,6 +19,7 @@ from megatron.arguments import complete_args, own_args
 from megatron.arguments.groups import MEMORY, PARALLELISM
 from megatron.arguments.parser import CommandLine
 from megatron.diagnostics._dropout import turn_off_pytorchs_dropout
+from megatron.launch import as_first_of
 
 _NEVER = 2**62
 _LEAST_RATE = 1e-3
@@ -79,11 +79,8 @@ class Trial:
     def _in_one_process(self, line: CommandLine, defaults: Mapping[str, Any]) -> Namespace:
         tensor, stages, data = self.sizes.values()
         if not dist.is_initialized():  # refuse a layout now, not after the first run
-            os.environ["WORLD_SIZE"] = str(max(1, tensor * stages * data))
-            try:
+            with as_first_of(max(1, tensor * stages * data)):
                 complete_args(replace(line, args=copy(line.args)), defaults)
-            finally:
-                os.environ["WORLD_SIZE"] = "1"
         has_batch = line.args.global_batch_size or defaults.get("global_batch_size")
         _set(line.args, {flag.dest: flag.default for flag in _LAYOUT})
         ours = {flag.dest for flag in _LAYOUT} - line.args.displaced_defaults.keys()

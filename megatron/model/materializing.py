@@ -28,7 +28,7 @@ def materialize(model: nn.Module, seed: int, unwanted: Container[int] = ()) -> N
     if not empty:
         return
     wanted = {key for key in empty if key not in unwanted}
-    ready = [t for t in _tensors(model) if not t.is_meta]
+    real = {id(t) for t in _tensors(model) if not t.is_meta}
     scratch = _bytes(max((t.nbytes for key, t in empty.items() if key not in wanted), default=0))
     recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
     for rnn in recurrent:  # which watch their weights through references that forbid a swap
@@ -39,7 +39,7 @@ def materialize(model: nn.Module, seed: int, unwanted: Container[int] = ()) -> N
         rnn._init_flat_weights()
     versions = {key: empty[key]._version for key in wanted}
 
-    real, seen = {id(t) for t in ready}, set[int]()
+    seen: set[int] = set()
     for name, module in _children_first(model, "", set()):
         own = list(_tensors(module, recurse=False))
         method = next((getattr(module, m) for m in _RESET_METHODS if hasattr(module, m)), None)

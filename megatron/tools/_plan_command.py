@@ -3,8 +3,8 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from io import StringIO
 from typing import Any
 
@@ -12,6 +12,7 @@ from megatron.arguments import parse_args
 from megatron.arguments.groups.bert import BERT
 from megatron.arguments.parser import read_command_line
 from megatron.errors import UsageError
+from megatron.launch import as_first_of
 from megatron.planning._job import Job, Layout
 from megatron.tokenizer import build_tokenizer, tokenizer_inputs
 
@@ -59,19 +60,6 @@ def layout_flags(layout: Layout) -> list[str]:
     return words
 
 
-@contextmanager
-def _launched_on(ranks: int) -> Iterator[None]:
-    """The checks learn the job's size as they do in training: from the launcher's variables."""
-    before = dict(os.environ)
-    os.environ.update(RANK="0", WORLD_SIZE=str(ranks))
-    try:
-        yield
-    finally:
-        for name in ("RANK", "WORLD_SIZE"):
-            del os.environ[name]
-        os.environ.update(before)
-
-
 class Command:
     """`kind` and `vocab_size` are found out if they are None. `notes` says what was assumed.
 
@@ -109,7 +97,7 @@ class Command:
 
     def _parse(self, ranks: int, more: Sequence[str] = ()) -> Namespace:
         defaults = {"tokenizer_type": _TOKENIZERS[self._kind], "model_kind": self._kind}
-        with _launched_on(ranks):
+        with as_first_of(ranks):
             return parse_args(defaults=defaults, argv=[*self._argv, *more])
 
     def _smallest_job(self, args: Namespace) -> tuple[int, list[str]]:

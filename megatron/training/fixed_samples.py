@@ -30,7 +30,7 @@ class FixedSamples(Iterator[Any]):
     def rewind(self) -> None:
         turns = -(-self.count // get_current_global_batch_size()) * get_num_microbatches()
         filler = [self.count - 1] * get_args().micro_batch_size
-        microbatches = [list(entries_of(turn, self.count)) or filler for turn in range(turns)]
+        microbatches = [list(_entries(turn, self.count)) or filler for turn in range(turns)]
         self._batches = iter(make_loader(self.dataset, microbatches, self.workers, get_args().seed))
 
 
@@ -80,13 +80,13 @@ def weigh(microbatches: Sequence[Logged], count: int) -> list[Logged]:
     """Let each microbatch count by its real samples, unless the job has weighted it itself."""
     weighted = []
     for turn, logged in enumerate(microbatches):
-        samples = len(entries_of(turn, count))
+        samples = len(_entries(turn, count))
         by_job = torch.is_tensor(logged.weight) and samples > 0
         weighted.append(logged if by_job else Logged(logged if samples else {}, samples))
     return weighted
 
 
-def entries_of(turn: int, count: int) -> range:
+def _entries(turn: int, count: int) -> range:
     """What this rank's microbatch number `turn` holds."""
     size = get_args().micro_batch_size
     start = (turn * mpu.get_data_parallel_world_size() + mpu.get_data_parallel_rank()) * size

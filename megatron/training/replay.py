@@ -1,10 +1,8 @@
 """The samples of one iteration, worked out in one process from a run's flags and its last save."""
 
 import importlib
-import os
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -24,6 +22,7 @@ from megatron.global_vars import (
     get_tokenizer_size,
     set_global_variables,
 )
+from megatron.launch import as_first_of
 from megatron.microbatches import build_num_microbatches_calculator
 from megatron.training.data import cyclic_iter
 from megatron.training.data_requests import (
@@ -70,7 +69,7 @@ def replay(
     provider = importlib.import_module(f"pretrain_{script}").train_valid_test_datasets_provider
 
     ranks = flags.tensor_model_parallel_size * flags.pipeline_model_parallel_size * replicas
-    with _as_first_of(ranks):
+    with as_first_of(ranks):
         set_global_variables(None, _SCRIPT_DEFAULTS[script], open_logs=False, argv=argv)
     try:
         return _samples(provider, saved, iteration), get_tokenizer_size() and get_tokenizer()
@@ -89,18 +88,6 @@ def _last_save(flags: Namespace) -> dict[str, Any] | None:
                     print_rank_0(f"> the run's history comes from {checkpoint.folder}")
                     return checkpoint.metadata
     return None
-
-
-@contextmanager
-def _as_first_of(ranks: int) -> Iterator[None]:
-    """Let the flags be checked as they were in the run."""
-    before = dict(os.environ)
-    os.environ.update(RANK="0", WORLD_SIZE=str(ranks))
-    try:
-        yield
-    finally:
-        del os.environ["RANK"], os.environ["WORLD_SIZE"]
-        os.environ.update(before)
 
 
 def _samples(
