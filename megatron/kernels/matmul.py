@@ -20,6 +20,12 @@ _WIDENED_ELEMENTS = 2**24
 _FEW_ROWS, _LARGE_WEIGHT = 64, 2**17
 # Where the routes of `inference_linear` were measured to cross.
 _SHORT_ROW, _ROWS_WORTH_SWAPPING = 2048, 8
+# MKL's kernel for AMD CPUs is fastest with about this many columns of the result for each thread.
+_COLUMNS_PER_THREAD = 384
+
+
+def _is_amd() -> bool:
+    return "AMD" in cpu.capabilities().get("cpu_name", "")
 
 
 @cache
@@ -28,8 +34,7 @@ def _onednn_beats_blas() -> bool:
 
     oneDNN uses it, but only a private operator reaches it, so check that it is there and right.
     """
-    features = cpu.capabilities()
-    if not features.get("avx512_f") or "AMD" not in features.get("cpu_name", ""):
+    if not (_is_amd() and cpu.capabilities().get("avx512_f")):
         return False
     try:
         a = torch.arange(6.0, dtype=torch.float32, device="cpu").view(2, 3)
@@ -60,7 +65,24 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return _widened(a, b, bias)
     if _use_onednn(a, b):
         return _onednn(a, b, bias)
+    if a.is_cpu and a.dtype == torch.float32 and len(a) > _FEW_ROWS and _is_amd():
+        blocks = b.shape[1] // (_COLUMNS_PER_THREAD * max(2, torch.get_num_threads()))
+        if blocks > 1:
+            return _by_columns(a, b, bias, blocks)
     return torch.mm(a, b) if bias is None else torch.addmm(bias, a, b)
+
+
+def _by_columns(a: Tensor, b: Tensor, bias: Tensor | None, blocks: int) -> Tensor:
+    """MKL passes over a result several times, so make a wide one in parts that stay in cache."""
+    result = a.new_empty(len(a), b.shape[1])
+    width = -(-b.shape[1] // (64 * blocks)) * 64
+    for start in range(0, b.shape[1], width):
+        part = slice(start, start + width)
+        if bias is None:
+            torch.mm(a, b[:, part], out=result[:, part])
+        else:
+            torch.addmm(bias[part], a, b[:, part], out=result[:, part])
+    return result
 
 
 def batched_matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -1,3 +1,6 @@
+from importlib import import_module
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,6 +39,19 @@ def test_products_take_operands_of_any_strides(dtype):
             assert_near(matmul(a, b, bias), expected + bias, dtype)
             add_matmul_(total, a, b)
             assert_near(total, expected + 1, dtype)
+
+
+@pytest.mark.parametrize("columns", [1536, 2304, 3001])
+@pytest.mark.parametrize("has_bias", [False, True], ids=["no bias", "bias"])
+def test_a_wide_product_in_blocks_of_columns_equals_pytorch(columns, has_bias, monkeypatch):
+    module = import_module("megatron.kernels.matmul")
+    monkeypatch.setattr(module, "_is_amd", lambda: True)
+    monkeypatch.setattr(module, "_onednn_beats_blas", lambda: False)
+    monkeypatch.setattr(module, "_by_columns", route := Mock(wraps=module._by_columns))
+    shapes = [(70, 9), (columns, 9), (columns,)][: 2 + has_bias]
+    inputs = [randn(*shape, dtype=torch.float32, seed=len(shape)) for shape in shapes]
+    assert_twins(kernels.linear, F.linear, inputs)
+    assert route.called
 
 
 def test_linear_has_a_second_derivative():
