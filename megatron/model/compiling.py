@@ -8,10 +8,11 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from megatron import device, mpu
 from megatron.errors import UsageError
+from megatron.kernels import AttentionMask
 from megatron.model.layers import Dropout
 from megatron.model.pipeline_stage import PipelineStage
 from megatron.model.transformer import CoreAttention, StageLayers
@@ -24,8 +25,10 @@ def compile_layers(model: nn.Module) -> None:
     if isinstance(model, PipelineStage):
         stacks = [model.own_layers()]
     for module in model.modules():
-        if _stays_eager(module):
-            module.forward = MethodType(_uncompiled(type(module).forward), module)
+        stays_eager = _stays_eager(module)
+        if stays_eager or isinstance(module, CoreAttention):
+            wrap = _uncompiled if stays_eager else _uncompiled_if_masked
+            module.forward = MethodType(wrap(type(module).forward), module)
     for layer in [layer for stack in stacks for layer in stack] if stacks else [model]:
         layer.forward = torch.compile(layer.forward)
 
@@ -45,6 +48,23 @@ def _stays_eager(module: nn.Module) -> bool:
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """One wrapper for all layers, since each other wrapper would be another graph."""
     return torch.compiler.disable(function)
+
+
+@cache
+def _uncompiled_if_masked(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The first layer to use a mask keeps what it made of it, for the layers that follow.
+
+    Traced, that layer would run one graph and be recomputed with another, which saves other
+    tensors. And FlexAttention's failure to compile would come where nothing can fall back.
+    """
+    eager = _uncompiled(attend)
+
+    def forward(
+        module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask
+    ) -> Tensor:
+        return (attend if mask.hidden is None else eager)(module, query, key, value, mask)
+
+    return forward
 
 
 def _check_compiler() -> None:

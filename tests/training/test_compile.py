@@ -2,12 +2,16 @@
 
 import os
 import shutil
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 
+from megatron import kernels
 from megatron.errors import UsageError
+from megatron.model import compiling
 from tests.support.jobs import DROPOUT, Layout, assert_same_run, train
 
 pytestmark = pytest.mark.slow
@@ -35,6 +39,20 @@ def test_compiled_layers_share_their_graphs_and_change_no_result(job, options, l
     run = train(f"{job} {options} --compile", layout, prepare=trace_only)
     assert_same_run(run, train(job, layout))
     assert "a new graph" in run.output and "recompile_limit" not in run.output
+
+
+def trace_with_a_gpus_attention():
+    trace_only()
+    os.environ["CC"] = "unused"
+    compiling.device = SimpleNamespace(is_accelerator=lambda: True)
+    fused = import_module("megatron.kernels.attention")._fused_attention
+    kernels.attention = lambda q, k, v, mask, rate, seed, _: fused(q, k, v, mask, rate, seed)
+
+
+def test_a_gpus_masked_attention_is_recomputed_as_it_first_ran():
+    job = "--num-layers 2 --global-batch-size 4 --train-iters 2 --reset-attention-mask"
+    run = train(f"{job} --checkpoint-activations --compile", prepare=trace_with_a_gpus_attention)
+    assert_same_run(run, train(job))
 
 
 def hide_compilers():
