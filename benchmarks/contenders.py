@@ -34,7 +34,7 @@ def print_machine() -> None:
     with short_errors(), needs_extra("this benchmark"):
         peer = version("transformers")
     print(
-        f"{hardware}, {torch.get_num_threads()} threads, {'' if has_fast_bf16() else 'no '}native "
+        f"{hardware}, {cpu.share_cores(1)} threads, {'' if has_fast_bf16() else 'no '}native "
         f"bf16; torch {torch.__version__}, transformers {peer}\n",
         flush=True,
     )

@@ -17,6 +17,7 @@ _SECONDS_EACH = 0.3
 def best_flops(precision: str) -> float:
     """The best of several shapes, of both orders of the second matrix, and of two libraries."""
     cpu.keep_freed_pages()
+    cpu.share_cores(1)
     dtype, best = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision], 0.0
     shapes = [(8192,) * 3] if device.is_accelerator() else _SHAPES
     for (m, k, n), multiply, transposed in product(shapes, _ROUTES, (False, True)):

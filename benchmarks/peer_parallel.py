@@ -27,8 +27,7 @@ StepFunction = Callable[[], float]
 
 def build(work: Workload) -> StepFunction:
     rank = int(os.environ["RANK"])
-    cpu.share_cores(work.ranks)  # each gets cores of its own, as ours do
-    cpu.pin_to_own_cores(rank, work.ranks)
+    cpu.pin_to_own_cores(rank, work.ranks)  # as ours are
     device.select(rank)
     dist.init_process_group("nccl" if device.is_accelerator() else "gloo")
     builders = {"data": _data, "pipeline": _pipeline, "tensor": _tensor}

@@ -97,7 +97,9 @@ def serve(build: Callable[[Workload], Callable[[], float]]) -> None:
     Each contender has a process of its own, so that it has its own allocator and its own peak.
     """
     replies, sys.stdout = sys.stdout, sys.stderr
-    step = build(Workload(**json.loads(sys.argv[1])))
+    work = Workload(**json.loads(sys.argv[1]))
+    cpu.share_cores(work.ranks)  # as we do: PyTorch's default overlooks a container's limit
+    step = build(work)
     for line in sys.stdin:
         if line.strip() == KEEP_PAGES:
             cpu.keep_freed_pages()
