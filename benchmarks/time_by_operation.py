@@ -3,20 +3,36 @@
 import argparse
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import redirect_stdout
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 
 from benchmarks import ours
+from benchmarks.contenders import has_fast_bf16
 from benchmarks.workload import MODELS
 from megatron import device
+
+
+def own_times(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:
+    """A GPU's kernel is listed by itself as well as under the operation that launched it."""
+    times: dict[str, float] = defaultdict(float)
+    for event in events:
+        if event.device_type == DeviceType.CPU:
+            times[event.key] += (
+                event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            )
+    return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="gpt2")
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    usual = "bf16" if has_fast_bf16() else "fp32"
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default=usual)
     parser.add_argument("--dropout", type=float, default=0.0)
     args = parser.parse_args()
     with redirect_stdout(sys.stderr):
@@ -26,10 +42,7 @@ def main() -> None:
     step()
     with torch.profiler.profile() as profile:
         step()
-    own_time = "self_device_time_total" if device.is_accelerator() else "self_cpu_time_total"
-    times: dict[str, float] = defaultdict(float)
-    for event in profile.key_averages():
-        times[event.key] += getattr(event, own_time)
+    times = own_times(profile.key_averages(), device.is_accelerator())
     for name in sorted(times, key=times.__getitem__, reverse=True)[:20]:
         print(f"{times[name] / sum(times.values()):6.1%}  {name}")
 

@@ -5,11 +5,13 @@ import json
 import os
 import sys
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.autograd import DeviceType
 
-from benchmarks import matmul_rate, workload
+from benchmarks import matmul_rate, time_by_operation, workload
 from megatron import cpu, device
 
 
@@ -42,3 +44,11 @@ def test_so_does_the_ceiling(threads, monkeypatch):
     monkeypatch.setattr(matmul_rate, "_SHAPES", ())
     matmul_rate.best_flops("fp32")
     assert threads[-1] == 2
+
+
+def test_a_profile_counts_a_gpus_kernel_once():
+    events = [
+        SimpleNamespace(key=key, device_type=kind, self_device_time_total=5.0)
+        for key, kind in [("aten::mm", DeviceType.CPU), ("gemm", DeviceType.CUDA)]
+    ]
+    assert time_by_operation.own_times(events, on_gpu=True) == {"aten::mm": 5.0}
