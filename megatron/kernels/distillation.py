@@ -81,9 +81,9 @@ class _TaughtTargets(_Targets):
         _, alpha, temperature = self.lesson
         for rows in _row_blocks(logits):
             s, t = self._softened(logits, rows)
-            soft = _exp_(s.sub_(joined[rows, 2:3])).sub_(_exp_(t.sub_(joined[rows, 3:4])))
+            soft = _exp_(s.sub_(joined[rows, 3:4])).sub_(_exp_(t.sub_(joined[rows, 4:5])))
             block = logits[rows].to(joined.dtype, copy=out is not logits)
-            _Targets.gradient(self[rows], block, block, joined[rows, :2], alpha * grad[rows])
+            _Targets.gradient(self[rows], block, block, joined[rows, :3], alpha * grad[rows])
             block[:, : soft.shape[1]].addcmul_(soft, grad[rows], value=(1 - alpha) * temperature)
             out[rows] = block
         return out

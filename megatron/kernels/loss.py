@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -83,6 +83,9 @@ class _Targets:
     held: Tensor
     shard: VocabShard
     regularizers: Regularizers
+    in_place: bool = field(default=False, kw_only=True)
+    """Whether `statistics` leaves exp(logit - largest) in the logits, so that `gradient` need not
+    compute it again. They must then be of 32 bits or more."""
 
     def __getitem__(self, rows: slice) -> "_Targets":
         return replace(self, column=self.column[rows], held=self.held[rows])
@@ -91,14 +94,14 @@ class _Targets:
         """`[tokens, 6]`: all that `loss` needs to know of this shard's logits."""
         real = self.shard.real
         largest, total, summed = logits.new_zeros((3, len(logits), 1), dtype=_wide(logits.dtype))
+        picked = logits.gather(1, self.column).masked_fill(~self.held, 0)
         for rows in _row_blocks(logits):
-            block = logits[rows].to(largest.dtype, copy=True)
+            block = logits[rows].to(largest.dtype, copy=not self.in_place)
             if self.regularizers.label_smoothing:
                 torch.sum(block[:, :real], dim=1, keepdim=True, out=summed[rows])
             torch.amax(block, dim=1, keepdim=True, out=largest[rows])
             largest[rows].clamp_(min=torch.finfo(largest.dtype).min)  # a shard may be all -inf
             torch.sum(_exp_(block.sub_(largest[rows])), dim=1, keepdim=True, out=total[rows])
-        picked = logits.gather(1, self.column).masked_fill(~self.held, 0)
         return torch.cat(
             [largest, total, picked, self.held, summed, torch.full_like(total, real)], 1
         )
@@ -107,7 +110,7 @@ class _Targets:
         """Join all shards' statistics, in one collective.
 
         Returns the losses; whether each target has the largest logit; and for `gradient`, each
-        token's log Σ exp(logit) and vocabulary size.
+        token's log Σ exp(logit), vocabulary size, and largest probability in this shard.
         """
         largest, total, picked, held, summed, real = self.shard.stack(statistics).unbind(-1)
         overall, vocab_size = largest.amax(0), real.sum(0)  # from [shards, tokens]
@@ -120,21 +123,26 @@ class _Targets:
             loss = torch.lerp(loss, normalizer - summed.sum(0) / vocab_size, smoothing)
         if z_loss:
             loss = loss + z_loss * normalizer.square()
-        return loss, is_known & (shortfall == 0), torch.stack([normalizer, vocab_size], dim=1)
+        likeliest = (statistics[:, 0] - overall - log_total).exp()
+        joined = torch.stack([normalizer, vocab_size, likeliest], dim=1)
+        return loss, is_known & (shortfall == 0), joined
 
     def gradient(self, out: Tensor, logits: Tensor, joined: Tensor, grad: Tensor) -> Tensor:
         """Write `(softmax - target distribution) * grad` to `out`, which may be `logits` itself."""
-        normalizer, vocab_size = joined.split(1, dim=1)
+        normalizer, vocab_size, likeliest = joined.split(1, dim=1)
         smoothing, z_loss = self.regularizers
-        on_target = self.held.to(joined.dtype) * (smoothing - 1)
+        on_target = self.held * grad * (smoothing - 1)
+        scale = grad * likeliest if self.in_place else grad
+        if z_loss:
+            scale = scale * (1 + 2 * z_loss * normalizer)
         for rows in _row_blocks(logits):
             block = logits[rows].to(joined.dtype, copy=out is not logits)
-            _exp_(block.sub_(normalizer[rows]))
-            if z_loss:
-                block.mul_(1 + 2 * z_loss * normalizer[rows])
+            if not self.in_place:
+                _exp_(block.sub_(normalizer[rows]))
+            block.mul_(scale[rows])
             if smoothing:
-                block[:, : self.shard.real].sub_(smoothing / vocab_size[rows])
-            out[rows] = block.scatter_add_(1, self.column[rows], on_target[rows]).mul_(grad[rows])
+                block[:, : self.shard.real].sub_(smoothing * grad[rows] / vocab_size[rows])
+            out[rows] = block.scatter_add_(1, self.column[rows], on_target[rows])
         return out
 
 
@@ -197,10 +205,11 @@ class _LinearCrossEntropy(torch.autograd.Function):
         grad_bias = joined.new_zeros(len(weight)) if bias_needs else None
         for rows in ctx.pieces:
             # Their gradient overwrites the kept logits, so a second backward pass makes them anew.
-            logits, ctx.logits = ctx.logits, None
+            logits, ctx.logits, targets = ctx.logits, None, ctx.targets[rows]
             if logits is None:
                 logits = shard.mask_padding_(matmul(x[rows], weight.t(), bias))
-            ctx.targets[rows].gradient(logits, logits, joined[rows], grad[rows, None])
+                targets = replace(targets, in_place=False)
+            targets.gradient(logits, logits, joined[rows], grad[rows, None])
             logits[:, shard.real :] = 0
             grad_x[rows] = matmul(logits, weight)
             if rows is ctx.pieces[-1]:
@@ -229,7 +238,8 @@ def linear_cross_entropy(
 
     It holds at most one copy of the logits, in the type of `x`, which must be whole on every rank.
     """
-    targets = _Targets(*shard.locate(target, len(weight)), shard, regularizers)
+    in_place = x.dtype == _wide(x.dtype)
+    targets = _Targets(*shard.locate(target, len(weight)), shard, regularizers, in_place=in_place)
     rows = x.reshape(-1, x.shape[-1])
     loss, hits = _LinearCrossEntropy.apply(rows, weight, bias, targets, exchange)
     return loss.view(target.shape), hits.view(target.shape)
