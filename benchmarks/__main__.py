@@ -1,7 +1,8 @@
 """Train the same model with us and with `transformers`, step by step in turn, and print the ratio.
 
-The peer runs eager and compiled, first as shipped and then with our allocator setting. The
-machine's speed drifts, so only figures from one run can be compared.
+The peer runs eager and compiled, first as shipped and then with our allocator setting. A turn is
+one step, or up to 8 of a small model. The machine's speed drifts, so only figures from one run can
+be compared. On 2 cores a small row takes about 5 minutes, and a large one 20.
 """
 
 import argparse
@@ -14,23 +15,18 @@ from benchmarks.contenders import (
     Step,
     has_fast_bf16,
     heat,
+    positive,
     print_machine,
     print_table,
     rate,
 )
 from benchmarks.matmul_rate import best_flops
-from benchmarks.workload import KEEP_PAGES, MODELS, PARALLEL, Workload
+from benchmarks.rows import ROWS, SIZES, check, describe
+from benchmarks.workload import KEEP_PAGES, Workload
 from megatron import device
+from megatron.errors import short_errors
+from megatron.model.compiling import check_compiler
 
-ROWS = {
-    "gpt2": MODELS["gpt2"],
-    "gpt2-dropout": replace(MODELS["gpt2"], dropout=0.1),
-    "smollm2": MODELS["smollm2"],
-    "small": MODELS["small"],
-    "small-dropout": replace(MODELS["small"], dropout=0.1),
-    **{f"small-{kind}": replace(MODELS["small"], parallel=kind) for kind in PARALLEL},
-    "1.3b": MODELS["1.3b"],
-}
 _PEERS = {"eager": "", "compiled": "--compile"}
 
 
@@ -58,43 +54,62 @@ def run_row(work: Workload, steps: int, peers: list[str], with_allocator: bool) 
 
 def _report(title: str, results: dict[str, list[Step]]) -> None:
     print_table(results)
-    ours, *peers = results.values()
-    fastest = max(peers, key=rate)
+    ours, *peers = results
+    fastest = max(peers, key=lambda name: rate(results[name]))
+    leanest = min(results[name][-1].peak_mib for name in peers)
     print(
-        f"against the faster peer {title}: {rate(ours) / rate(fastest):.2f}x the tokens/s, "
-        f"with {ours[-1].peak_mib / fastest[-1].peak_mib:.2f}x the peak memory",
+        f"{title}: {rate(results[ours]) / rate(results[fastest]):.2f}x the tokens/s of {fastest}, "
+        f"with {results[ours][-1].peak_mib / leanest:.2f}x the peak memory of the leaner peer",
         flush=True,
     )
 
 
 def main() -> None:
     on_gpu = device.is_accelerator()
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="rows:\n" + "\n".join(f"  {row:15}{describe(work)}" for row, work in ROWS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     usual = ["gpt2", "smollm2", "1.3b"] if on_gpu else [row for row in ROWS if row != "1.3b"]
-    add("--rows", nargs="+", choices=ROWS, default=usual)
-    precisions = ["bf16"] * has_fast_bf16() + ["fp32"] * (not on_gpu)
-    add("--precision", nargs="+", choices=["bf16", "fp32"], default=precisions)
     add(
-        "--peers",
+        "--rows",
         nargs="+",
-        choices=_PEERS,
-        default=list(_PEERS),
-        help="compiling needs a compiler",
+        choices=ROWS,
+        default=usual,
+        metavar="ROW",
+        help=f"default: {' '.join(usual)}",
     )
+    precisions = ["bf16"] * has_fast_bf16() + ["fp32"] * (not on_gpu)
+    add(
+        "--precision",
+        nargs="+",
+        choices=["bf16", "fp32"],
+        default=precisions,
+        help=f"default here: {' '.join(precisions)}",
+    )
+    add("--peers", nargs="+", choices=_PEERS, default=list(_PEERS), help="default: both")
     add("--as-shipped-only", action="store_true", default=on_gpu, help="leave out the second heat")
-    add("--steps", type=int, default=5, help="timed turns of each contender in each heat")
+    add("--steps", type=positive, default=5, help="timed turns of each contender in each heat")
     add("--flags", help="more flags for us, as in --flags=--compile")
-    sizes = ["layers", "hidden", "heads", "vocab", "seq_length", "micro_batch", "microbatches"]
-    for name in sizes:
-        add(f"--{name.replace('_', '-')}", type=int, help="instead of the row's own")
+    for name in SIZES:
+        add(f"--{name.replace('_', '-')}", type=positive, metavar="N", help="instead of the row's")
     args = vars(parser.parse_args())
 
+    changes = {name: args[name] for name in [*SIZES, "flags"] if args[name] is not None}
+    rows = {row: replace(ROWS[row], **changes) for row in args["rows"]}
+    with short_errors():
+        for row, work in rows.items():
+            check(row, work)
+        if "compiled" in args["peers"]:
+            check_compiler("the compiled peer", "give --peers eager")
+
     print_machine()
-    changes = {name: args[name] for name in [*sizes, "flags"] if args[name] is not None}
-    for row, precision in product(args["rows"], args["precision"]):
-        print(f"== {row}, {precision}", flush=True)
-        work = replace(ROWS[row], precision=precision, **changes)
+    for row, precision in product(rows, args["precision"]):
+        print(f"== {row}, {precision}: {describe(rows[row])}", flush=True)
+        work = replace(rows[row], precision=precision)
         run_row(work, args["steps"], args["peers"], not args["as_shipped_only"])
         print()
 

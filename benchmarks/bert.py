@@ -11,7 +11,7 @@ import argparse
 import numpy as np
 import torch
 
-from benchmarks.contenders import compare, has_fast_bf16, print_machine, rate
+from benchmarks.contenders import compare, has_fast_bf16, positive, print_machine, rate
 from benchmarks.workload import Workload
 from megatron.data.masking import Masker, SpecialTokens, padded_sample
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--precision", nargs="+", choices=["bf16", "fp32"], default=["bf16"] * fast_bf16 + ["fp32"])
-    add("--steps", type=int, default=5, help="timed steps of each contender")
+    add("--steps", type=positive, default=5, help="timed steps of each contender")
     sizes = {"layers": 12, "seq_length": 128, "micro_batch": 16, "microbatches": 2, "dropout": 0.1}
     for name, default in sizes.items():
         add(f"--{name.replace('_', '-')}", type=type(default), default=default)

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from argparse import ArgumentTypeError
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -23,6 +24,14 @@ from megatron.extras import needs_extra
 ROOT = Path(__file__).parents[1]
 # A process that has just woken is slow for a moment, which would distort a turn much below this.
 _FLOPS_A_TURN = 6e11
+_MOST_STEPS_A_TURN = 8  # a tiny model's time is not in its FLOPs
+
+
+def positive(text: str) -> int:
+    """The type of a count on a command line."""
+    if int(text) < 1:
+        raise ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
 
 
 def has_fast_bf16() -> bool:
@@ -67,7 +76,8 @@ class Contender:
 
     def __init__(self, module: str, work: Workload, cleanup: ExitStack, threads: int = 0) -> None:
         self._tokens = work.tokens_per_step
-        self._steps_a_turn = max(1, round(_FLOPS_A_TURN / work.flops_per_token / self._tokens))
+        steps = round(_FLOPS_A_TURN / work.flops_per_token / self._tokens)
+        self._steps_a_turn = min(max(1, steps), _MOST_STEPS_A_TURN)
         self._log = cleanup.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
         self._ranks = [
             subprocess.Popen(
@@ -102,7 +112,7 @@ class Contender:
         if process.stdout and (line := process.stdout.readline()):
             return json.loads(line)
         self._log.seek(0)
-        raise SystemExit(f"a contender failed:\n{self._log.read()[-3000:]}")
+        raise SystemExit("a contender failed:\n" + "".join(self._log.readlines()[-40:]))
 
 
 def heat(contenders: Mapping[str, Contender], steps: int) -> dict[str, list[Step]]:

@@ -10,6 +10,7 @@ from benchmarks.contenders import (
     compare,
     has_fast_bf16,
     heat,
+    positive,
     print_machine,
     print_table,
     rate,
@@ -20,10 +21,11 @@ OURS = "benchmarks.ours"
 
 
 def ranks(precision: str, steps: int) -> None:
-    """The output layer of this small GPT costs what two layers do, so 3,1 is balanced."""
+    """Two ranks of each kind, against twice one core's rate."""
     work = replace(MODELS["small"], precision=precision, microbatches=16)
     with ExitStack() as cleanup:
         contenders = {"one core": Contender(OURS, work, cleanup, threads=1)}
+        # The output layer of this GPT costs what two layers do, so `auto` balances it as 3,1.
         for kind, flags in {"data": "", "tensor": "", "pipeline": "--pipeline-layers auto"}.items():
             contenders[kind] = Contender(OURS, replace(work, parallel=kind, flags=flags), cleanup)
         heat(contenders, 1)
@@ -36,11 +38,13 @@ def ranks(precision: str, steps: int) -> None:
 
 
 def zero_bubble(precision: str, steps: int) -> None:
+    """The zero-bubble schedule, against 1F1B."""
     work = replace(MODELS["gpt2"], precision=precision, vocab=512, layers=4, parallel="pipeline")
     _gain(work, "--pipeline-schedule zero-bubble", steps)
 
 
 def auto(precision: str, steps: int) -> None:
+    """--pipeline-layers auto, against equal stages, on GPT-2 124M."""
     work = replace(MODELS["gpt2"], precision=precision, microbatches=16, parallel="pipeline")
     _gain(work, "--pipeline-layers auto", steps)
 
@@ -52,6 +56,7 @@ def _gain(work: Workload, flags: str, steps: int) -> None:
 
 
 def linear(precision: str, steps: int) -> None:
+    """Ten times the layers, and ten times the microbatches."""
     work = replace(MODELS["small"], precision=precision)
     more = {"layers": replace(work, layers=40), "microbatches": replace(work, microbatches=40)}
     results = compare({name: (OURS, w) for name, w in {"as it is": work, **more}.items()}, steps)
@@ -62,6 +67,7 @@ def linear(precision: str, steps: int) -> None:
 
 
 def creep(precision: str, steps: int) -> None:
+    """Peak memory over 1,000 steps."""
     work = replace(
         MODELS["small"], precision=precision, seq_length=256, microbatches=2, dropout=0.1
     )
@@ -77,11 +83,15 @@ PARTS: dict[str, Callable[[str, int], None]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="parts:\n" + "\n".join(f"  {name:13}{part.__doc__}" for name, part in PARTS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     usual = "bf16" if has_fast_bf16() else "fp32"
     parser.add_argument("--precision", choices=["bf16", "fp32"], default=usual)
-    parser.add_argument("--steps", type=int, default=5, help="timed steps of each contender")
+    parser.add_argument("--steps", type=positive, default=5, help="timed turns of each contender")
     args = parser.parse_args()
     print_machine()
     for name in args.parts:

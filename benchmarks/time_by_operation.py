@@ -1,7 +1,7 @@
 """Where the time of our step goes, by PyTorch's profiler."""
 
 import argparse
-import sys
+import io
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import redirect_stdout
@@ -15,6 +15,8 @@ from benchmarks import ours
 from benchmarks.contenders import has_fast_bf16
 from benchmarks.workload import MODELS
 from megatron import device
+
+_PRODUCTS = "aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "mkldnn::_linear_pointwise"
 
 
 def own_times(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:
@@ -35,7 +37,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["bf16", "fp32"], default=usual)
     parser.add_argument("--dropout", type=float, default=0.0)
     args = parser.parse_args()
-    with redirect_stdout(sys.stderr):
+    with redirect_stdout(io.StringIO()):  # the table of all arguments
         step = ours.build(
             replace(MODELS[args.model], precision=args.precision, dropout=args.dropout)
         )
@@ -43,8 +45,11 @@ def main() -> None:
     with torch.profiler.profile() as profile:
         step()
     times = own_times(profile.key_averages(), device.is_accelerator())
+    total = sum(times.values())
+    print(f"Shares of one step of {args.model} in {args.precision}:")
     for name in sorted(times, key=times.__getitem__, reverse=True)[:20]:
-        print(f"{times[name] / sum(times.values()):6.1%}  {name}")
+        print(f"{times[name] / total:6.1%}  {name}")
+    print(f"{sum(times.get(name, 0) for name in _PRODUCTS) / total:6.1%}  all matrix products")
 
 
 if __name__ == "__main__":

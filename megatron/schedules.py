@@ -215,6 +215,8 @@ def forward_step_wrapper(
 def _weighted(result: Any, output: Any) -> tuple[Tensor, Logged]:
     match result:
         case (Tensor() as loss, weight, Mapping() as logged) if loss.numel() == 1:
+            if isinstance(weight, int | float):  # copying it to a GPU would make the host wait
+                weight = torch.full((), weight, device=loss.device)
             weight = torch.as_tensor(weight, device=loss.device).detach()
             counts = (weight != 0).reshape(())
             # A mean over no tokens is 0/0, and a weight of 0 would let that NaN through. The

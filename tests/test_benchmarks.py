@@ -3,16 +3,19 @@
 import io
 import json
 import os
+import shutil
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.autograd import DeviceType
 
-from benchmarks import matmul_rate, time_by_operation, workload
+from benchmarks import __main__ as command
+from benchmarks import matmul_rate, rows, time_by_operation, workload
 from megatron import cpu, device
+from megatron.errors import UsageError
 
 
 @pytest.fixture
@@ -52,3 +55,36 @@ def test_a_profile_counts_a_gpus_kernel_once():
         for key, kind in [("aten::mm", DeviceType.CPU), ("gemm", DeviceType.CUDA)]
     ]
     assert time_by_operation.own_times(events, on_gpu=True) == {"aten::mm": 5.0}
+
+
+@pytest.mark.parametrize("row", rows.ROWS)
+def test_every_row_runs_as_it_is_and_with_a_flag_that_keeps_the_work(row):
+    rows.check(row, replace(rows.ROWS[row], flags="--recompute-granularity full"))
+    with pytest.raises(UsageError, match="--hidden to be a multiple"):
+        rows.check(row, replace(rows.ROWS[row], hidden=rows.ROWS[row].hidden + 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--steps 0", "must be 1 or more"),
+        ("--seq-length -1", "--seq-length: must be 1 or more"),
+        (
+            "--rows small smollm2 --hidden 64 --heads 4",
+            "smollm2 needs --heads to be a multiple of 3",
+        ),
+        ("--rows small-tensor --hidden 48 --heads 3", "a multiple of 2"),
+        ("--rows small-data --microbatches 3", "an even number of --microbatches"),
+        ("--rows small-pipeline --microbatches 1", "2 or more --layers and --microbatches"),
+        ("--flags=--num-layers=1", "--num-layers in --flags would give us other work"),
+        ("--flags=--bf16", "--bf16 in --flags"),
+        ("--peers compiled", "give --peers eager"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_row_runs(options, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *options.split()])
+    monkeypatch.setattr(command, "print_machine", lambda: pytest.fail("it started"))
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    with pytest.raises(SystemExit):
+        command.main()
+    assert message in capsys.readouterr().err

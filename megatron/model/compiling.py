@@ -20,7 +20,7 @@ from megatron.model.transformer import CoreAttention, StageLayers
 
 def compile_layers(model: nn.Module) -> None:
     """Compile the layers of our transformer or of a `PipelineStage`, or else the whole model."""
-    _check_compiler()
+    check_compiler("--compile", "remove the flag")
     stacks: list[Any] = [module for module in model.modules() if isinstance(module, StageLayers)]
     if isinstance(model, PipelineStage):
         stacks = [model.own_layers()]
@@ -67,12 +67,19 @@ def _uncompiled_if_masked(attend: Callable[..., Tensor]) -> Callable[..., Tensor
     return forward
 
 
-def _check_compiler() -> None:
+def check_compiler(needed_by: str, remedy: str) -> None:
+    """`torch.compile` would say so only at the first step, and in a long traceback."""
     variable, names = (
         ("CC", ("gcc", "clang")) if device.is_accelerator() else ("CXX", ("g++", "clang++"))
     )
-    if not os.environ.get(variable) and not any(map(shutil.which, names)):
+    chosen = os.environ.get(variable)
+    if chosen and not shutil.which(chosen):
         raise UsageError(
-            f"--compile needs {' or '.join(names)}, and neither is on PATH.\n"
-            f"Install one, name another in {variable}, or remove the flag."
+            f"{needed_by} needs a compiler, and {variable} names {chosen!r}, which is no program.\n"
+            f"Correct {variable}, or {remedy}."
+        )
+    if not chosen and not any(map(shutil.which, names)):
+        raise UsageError(
+            f"{needed_by} needs {' or '.join(names)}, and neither is on PATH.\n"
+            f"Install one, name another in {variable}, or {remedy}."
         )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ def trace_only():
         print("a new graph")
         return graph
 
-    os.environ["CXX"] = "unused"
+    os.environ["CXX"] = sys.executable  # any program, since none is run
     torch.compiler.set_stance(force_backend=aot_autograd(fw_compiler=announce))
 
 
@@ -43,7 +44,7 @@ def test_compiled_layers_share_their_graphs_and_change_no_result(job, options, l
 
 def trace_with_a_gpus_attention():
     trace_only()
-    os.environ["CC"] = "unused"
+    os.environ["CC"] = sys.executable  # any program, since none is run
     compiling.device = SimpleNamespace(is_accelerator=lambda: True)
     fused = import_module("megatron.kernels.attention")._fused_attention
     kernels.attention = lambda q, k, v, mask, rate, seed, _: fused(q, k, v, mask, rate, seed)
@@ -63,3 +64,10 @@ def hide_compilers():
 def test_a_missing_compiler_is_named():
     with pytest.raises(UsageError, match="--compile needs g"):
         train("--compile", prepare=hide_compilers)
+
+
+def test_so_is_one_that_the_environment_names_in_vain(monkeypatch):
+    monkeypatch.setattr(compiling.device, "is_accelerator", lambda: False)
+    monkeypatch.setenv("CXX", "/no/such/c++")
+    with pytest.raises(UsageError, match="CXX names '/no/such/c"):
+        compiling.compile_layers(torch.nn.Identity())

@@ -83,7 +83,7 @@ TRAINING = Group(
         new(
             switch(
                 "--compile",
-                "Run each layer through torch.compile. Meant for GPUs; needs a C compiler.",
+                "Run each layer through torch.compile. Meant for GPUs; needs a compiler.",
             )
         ),
         new(
