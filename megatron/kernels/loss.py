@@ -56,9 +56,13 @@ class Regularizers(NamedTuple):
 _NONE = Regularizers()
 
 
-def _row_blocks(logits: Tensor) -> list[slice]:
+def _rows_a_block(logits: Tensor) -> int:
     elements = _WIDENED_ELEMENTS_CPU if logits.is_cpu else _WIDENED_ELEMENTS_GPU
-    return _slices(len(logits), elements // logits.shape[1])
+    return max(1, elements // logits.shape[1])
+
+
+def _row_blocks(logits: Tensor) -> list[slice]:
+    return _slices(len(logits), _rows_a_block(logits))
 
 
 def _slices(length: int, step: int) -> list[slice]:
@@ -93,15 +97,17 @@ class _Targets:
     def statistics(self, logits: Tensor) -> Tensor:
         """`[tokens, 6]`: all that `loss` needs to know of this shard's logits."""
         real = self.shard.real
-        largest, total, summed = logits.new_zeros((3, len(logits), 1), dtype=_wide(logits.dtype))
+        dtype = _wide(logits.dtype)
+        largest, total, summed = logits.new_zeros((3, len(logits), 1), dtype=dtype)
         picked = logits.gather(1, self.column).masked_fill(~self.held, 0)
-        for rows in _row_blocks(logits):
-            block = logits[rows].to(largest.dtype, copy=not self.in_place)
+        blocks = (x.split(_rows_a_block(logits)) for x in (logits, largest, total, summed))
+        for block, its_largest, its_total, its_sum in zip(*blocks, strict=True):
+            wide = block if self.in_place else block.to(dtype, copy=True)
             if self.regularizers.label_smoothing:
-                torch.sum(block[:, :real], dim=1, keepdim=True, out=summed[rows])
-            torch.amax(block, dim=1, keepdim=True, out=largest[rows])
-            largest[rows].clamp_(min=torch.finfo(largest.dtype).min)  # a shard may be all -inf
-            torch.sum(_exp_(block.sub_(largest[rows])), dim=1, keepdim=True, out=total[rows])
+                torch.sum(wide[:, :real], dim=1, keepdim=True, out=its_sum)
+            torch.amax(wide, dim=1, keepdim=True, out=its_largest)
+            its_largest.clamp_(min=torch.finfo(dtype).min)  # a shard may be all -inf
+            torch.sum(_exp_(wide.sub_(its_largest)), dim=1, keepdim=True, out=its_total)
         return torch.cat(
             [largest, total, picked, self.held, summed, torch.full_like(total, real)], 1
         )
@@ -135,7 +141,7 @@ class _Targets:
         scale = grad * likeliest if self.in_place else grad
         if z_loss:
             scale = scale * (1 + 2 * z_loss * normalizer)
-        for rows in _row_blocks(logits):
+        for rows in [slice(None)] if self.in_place else _row_blocks(logits):
             block = logits[rows].to(joined.dtype, copy=out is not logits)
             if not self.in_place:
                 _exp_(block.sub_(normalizer[rows]))
