@@ -1,8 +1,9 @@
 """Attention: PyTorch's fused kernels on a GPU, and blocks of queries on a CPU."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from megatron import cpu, device
 from megatron.kernels.document_attention import document_attention
 from megatron.kernels.dropout import keep_mask, keep_scale
 from megatron.kernels.masks import AttentionMask
-from megatron.kernels.matmul import batched_matmul
+from megatron.kernels.matmul import add_batched_matmul_, batched_matmul
 
 _BLOCK = 128
 MAX_KEPT_SCORES = 2**25
@@ -86,6 +87,15 @@ def _one_query(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask) -
     return output.reshape(query.shape)
 
 
+class _Block(NamedTuple):
+    start: int
+    queries: int
+    keys: int
+    """How many, from the first, any of its queries can see."""
+    future: Tensor | None
+    """What hides the later of its own positions, unless a bias does or nothing is hidden."""
+
+
 @dataclass(frozen=True)
 class _Plan:
     """How to get each block's probabilities, in the forward pass or again in the backward one."""
@@ -97,25 +107,36 @@ class _Plan:
     seed: int
     keep_scores: bool
 
-    def blocks(self, queries: int, keys: int) -> list[tuple[slice, slice]]:
-        """Each block's queries, and the keys that any of them can see."""
-        rows = [slice(start, min(start + _BLOCK, queries)) for start in range(0, queries, _BLOCK)]
-        return [(block, slice(0, block.stop if self.causal else keys)) for block in rows]
+    def blocks(self, q: Tensor, k: Tensor) -> list[_Block]:
+        blocks, future = [], None
+        for start in range(0, q.shape[1], _BLOCK):
+            size = min(_BLOCK, q.shape[1] - start)
+            if self.causal and self.bias is None and (future is None or size < _BLOCK):
+                future = q.new_full((size, size), -torch.inf).triu_(1)
+            blocks.append(_Block(start, size, start + size if self.causal else k.shape[1], future))
+        return blocks
 
     def probabilities(
-        self, query: Tensor, key: Tensor, rows: slice, columns: slice
+        self, query: Tensor, key: Tensor, block: _Block
     ) -> tuple[Tensor, Tensor | None]:
-        """`[batch * head, rows, columns]`, and the dropout mask of the same shape."""
-        scores = batched_matmul(query[:, rows], _part(key, columns).mT)
+        """`[batch * head, queries, keys]`, and the dropout mask of the same shape."""
+        start, queries, keys, future = block
+        scores = batched_matmul(query, _operand(key.narrow(1, 0, keys)).mT)
         if self.bias is not None:
-            scores.unflatten(0, (self.batch, -1)).add_(self.bias[:, :, rows, columns])
-        elif self.causal:
-            size = rows.stop - rows.start
-            scores[:, :, rows].add_(scores.new_full((size, size), -torch.inf).triu_(1))
+            bias = self.bias[:, :, start : start + queries, :keys]
+            scores.unflatten(0, (self.batch, -1)).add_(bias)
+        elif future is not None:
+            scores.narrow(2, start, queries).add_(future)
         keep = None
         if self.dropout:
-            keep = keep_mask(scores.shape, self.dropout, [self.seed, rows.start], scores.dtype)
-        return scores.softmax(-1), keep
+            keep = keep_mask(scores.shape, self.dropout, [self.seed, start], scores.dtype)
+        return torch.softmax(scores, -1, out=scores), keep
+
+
+def _by_block(blocks: list[_Block], *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+    """Each block, with its queries' rows of each tensor."""
+    sizes = [block.queries for block in blocks]
+    return zip(blocks, *(x.split_with_sizes(sizes, 1) for x in tensors), strict=True)
 
 
 def _packed(x: Tensor, scale: float = 1.0) -> Tensor:
@@ -125,42 +146,43 @@ def _packed(x: Tensor, scale: float = 1.0) -> Tensor:
     return x.contiguous().flatten(0, 1)
 
 
-def _part(x: Tensor, positions: slice) -> Tensor:
+def _operand(x: Tensor) -> Tensor:
     """oneDNN's 16-bit products copy a strided operand, which is slower once it is transposed."""
-    return x[:, positions].contiguous() if x.element_size() == 2 else x[:, positions]
+    return x.contiguous() if x.element_size() == 2 else x
 
 
-def _through_softmax(grad: Tensor, p: Tensor) -> Tensor:
-    if hasattr(torch.ops.aten, "_softmax_backward_data"):  # private, and one pass instead of four
-        return torch.ops.aten._softmax_backward_data(grad, p, -1, p.dtype)
-    return p * (grad - (grad * p).sum(-1, keepdim=True))
+def _through_softmax_(grad: Tensor, p: Tensor) -> Tensor:
+    if hasattr(torch.ops.aten, "_softmax_backward_data"):  # private, and one pass instead of three
+        return torch.ops.aten._softmax_backward_data.out(grad, p, -1, p.dtype, grad_input=grad)
+    return grad.sub_((grad * p).sum(-1, keepdim=True)).mul_(p)
 
 
 class _BlockedAttention(torch.autograd.Function):
     """Batched products over blocks of queries, which leave out the keys behind a causal mask.
 
     PyTorch's fused CPU kernel is slower in bf16, and with dropout it computes all of the scores.
+    Each call from Python leaves all threads but one idle, so the loops make few views.
     """
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: _Plan) -> Tensor:
-        batch, heads, queries, width = query.shape
+        batch, heads, _, width = query.shape
         ctx.scales = width**-0.5, keep_scale(plan.dropout)
         q, k, v = _packed(query, ctx.scales[0]), _packed(key), _packed(value, ctx.scales[1])
-        blocks = plan.blocks(queries, k.shape[1])
-        scores = len(q) * sum((rows.stop - rows.start) * columns.stop for rows, columns in blocks)
+        blocks = plan.blocks(q, k)
+        scores = len(q) * sum(block.queries * block.keys for block in blocks)
         keep_all = plan.keep_scores and any(ctx.needs_input_grad) and scores <= MAX_KEPT_SCORES
         # Laid out as the next layer wants it: [position, batch, head, width].
         output = q.new_empty_strided(query.shape, (heads * width, width, batch * heads * width, 1))
         kept: list[Tensor | None] = []
-        for rows, columns in blocks:
-            p, keep = plan.probabilities(q, k, rows, columns)
-            block = batched_matmul(p if keep is None else p * keep, v[:, columns])
-            output[:, :, rows] = block.unflatten(0, (batch, heads))
+        for block, q_rows, output_rows in _by_block(blocks, q, output.flatten(0, 1)):
+            p, keep = plan.probabilities(q_rows, k, block)
+            dropped = p if keep is None else p * keep
+            output_rows.copy_(batched_matmul(dropped, v.narrow(1, 0, block.keys)))
             if keep_all:
                 kept += [p, keep]
         ctx.save_for_backward(q, k, v, *kept)
-        ctx.plan = plan
+        ctx.plan, ctx.leading = plan, (batch, heads)
         return output
 
     @staticmethod
@@ -171,16 +193,17 @@ class _BlockedAttention(torch.autograd.Function):
         grad_q = torch.empty_like(q)
         # Every block adds to these two, so they are summed in fp32.
         grad_k, grad_v = k.new_zeros((2, *k.shape), dtype=torch.promote_types(k.dtype, torch.float))
-        for index, (rows, columns) in enumerate(plan.blocks(q.shape[1], k.shape[1])):
-            p, keep = kept[2 * index : 2 * index + 2] or plan.probabilities(q, k, rows, columns)
-            grad_rows = grad[:, rows].contiguous()
-            grad_v[:, columns].add_(batched_matmul((p if keep is None else p * keep).mT, grad_rows))
-            grad_p = batched_matmul(grad_rows, _part(v, columns).mT)
-            if keep is not None:
-                grad_p.mul_(keep)
-            grad_scores = _through_softmax(grad_p, p)
-            grad_q[:, rows] = batched_matmul(grad_scores, k[:, columns])
-            grad_k[:, columns].add_(batched_matmul(grad_scores.mT, q[:, rows]))
-        grads = grad_q.mul_(ctx.scales[0]), grad_k, grad_v.mul_(ctx.scales[1])
-        grad_q, grad_k, grad_v = (g.to(q.dtype).unflatten(0, (plan.batch, -1)) for g in grads)
+        blocks = _by_block(plan.blocks(q, k), q, grad, grad_q)
+        for n, (block, q_rows, grad_rows, grad_q_rows) in enumerate(blocks):
+            p, keep = kept[2 * n : 2 * n + 2] or plan.probabilities(q_rows, k, block)
+            grad_rows = _operand(grad_rows)
+            dropped = p if keep is None else p * keep
+            add_batched_matmul_(grad_v.narrow(1, 0, block.keys), dropped.mT, grad_rows)
+            grad_p = batched_matmul(grad_rows, _operand(v.narrow(1, 0, block.keys)).mT)
+            grad_scores = _through_softmax_(grad_p if keep is None else grad_p.mul_(keep), p)
+            unscaled = batched_matmul(grad_scores, k.narrow(1, 0, block.keys))
+            torch.mul(unscaled, ctx.scales[0], out=grad_q_rows)
+            add_batched_matmul_(grad_k.narrow(1, 0, block.keys), grad_scores.mT, q_rows)
+        grads = grad_q, grad_k, grad_v.mul_(ctx.scales[1]) if plan.dropout else grad_v
+        grad_q, grad_k, grad_v = (g.to(q.dtype).unflatten(0, ctx.leading) for g in grads)
         return grad_q, grad_k, grad_v, None

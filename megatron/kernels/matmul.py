@@ -93,6 +93,14 @@ def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a, b)
 
 
+def add_batched_matmul_(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """`total += a @ b`. PyTorch adds into a strided `total` pair by pair, as suits one thread."""
+    if total.dtype == a.dtype and torch.get_num_threads() == 1 and not _onednn_beats_blas():
+        total.baddbmm_(a, b)
+    else:
+        total.add_(batched_matmul(a, b))
+
+
 def inference_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ weight.T + bias`, with routes of its own for the few rows of a step of generation."""
     rows, (features, width) = x.shape[0], weight.shape
