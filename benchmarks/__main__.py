@@ -9,6 +9,7 @@ import argparse
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import product
+from statistics import median
 
 from benchmarks.contenders import (
     Contender,
@@ -38,14 +39,15 @@ def run_row(work: Workload, steps: int, peers: list[str], with_allocator: bool) 
             peer = Contender(module, replace(work, flags=_PEERS[name]), cleanup)
             contenders[f"transformers {name}"] = peer
         heat(contenders, 1)
-        ceiling = best_flops(work.precision)
-        results = heat(contenders, steps)
-        ceiling = max(ceiling, best_flops(work.precision)) * (
-            work.ranks if device.is_accelerator() else 1
-        )
+        ceilings = [best_flops(work.precision)]
+        results = heat(contenders, steps, lambda: ceilings.append(best_flops(work.precision)))
         _report("as shipped", results)
         flops = rate(results["megatron"]) * work.flops_per_token
-        print(f"ours: {flops / 1e9:.0f} GFLOP/s, {flops / ceiling:.0%} of the matmul rate")
+        flops /= work.ranks if device.is_accelerator() else 1
+        print(
+            f"ours: {flops / 1e9:.0f} GFLOP/s a device, {flops / max(ceilings):.0%} of the best "
+            f"matmul rate, and {flops / median(ceilings):.0%} of its median between the turns"
+        )
         if with_allocator:
             for contender in contenders.values():
                 contender.step(KEEP_PAGES)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from argparse import ArgumentTypeError
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -115,8 +115,15 @@ class Contender:
         raise SystemExit("a contender failed:\n" + "".join(self._log.readlines()[-40:]))
 
 
-def heat(contenders: Mapping[str, Contender], steps: int) -> dict[str, list[Step]]:
-    rounds = [{name: one.turn() for name, one in contenders.items()} for _ in range(steps)]
+def heat(
+    contenders: Mapping[str, Contender],
+    steps: int,
+    after_each_round: Callable[[], None] = lambda: None,
+) -> dict[str, list[Step]]:
+    rounds = []
+    for _ in range(steps):
+        rounds.append({name: one.turn() for name, one in contenders.items()})
+        after_each_round()
     return {name: [taken[name] for taken in rounds] for name in contenders}
 
 
