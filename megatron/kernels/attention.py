@@ -14,7 +14,7 @@ from megatron import cpu, device
 from megatron.kernels.document_attention import document_attention
 from megatron.kernels.dropout import keep_mask, keep_scale
 from megatron.kernels.masks import AttentionMask
-from megatron.kernels.matmul import add_batched_matmul_, batched_matmul
+from megatron.kernels.matmul import add_batched_matmul_, batched_matmul, ready_to_transpose
 
 _BLOCK = 128
 MAX_KEPT_SCORES = 2**25
@@ -139,6 +139,11 @@ def _by_block(blocks: list[_Block], *tensors: Tensor) -> Iterator[tuple[Any, ...
     return zip(blocks, *(x.split_with_sizes(sizes, 1) for x in tensors), strict=True)
 
 
+def _read_by(blocks: list[_Block], x: Tensor) -> Tensor:
+    """Keys or values that each block will transpose. A copy pays only if several do."""
+    return ready_to_transpose(x) if len(blocks) > 2 else x
+
+
 def _packed(x: Tensor, scale: float = 1.0) -> Tensor:
     """`x * scale` as a dense `[batch * head, position, width]`."""
     if scale != 1.0:
@@ -175,8 +180,9 @@ class _BlockedAttention(torch.autograd.Function):
         # Laid out as the next layer wants it: [position, batch, head, width].
         output = q.new_empty_strided(query.shape, (heads * width, width, batch * heads * width, 1))
         kept: list[Tensor | None] = []
+        keys = _read_by(blocks, k)
         for block, q_rows, output_rows in _by_block(blocks, q, output.flatten(0, 1)):
-            p, keep = plan.probabilities(q_rows, k, block)
+            p, keep = plan.probabilities(q_rows, keys, block)
             dropped = p if keep is None else p * keep
             output_rows.copy_(batched_matmul(dropped, v.narrow(1, 0, block.keys)))
             if keep_all:
@@ -193,13 +199,15 @@ class _BlockedAttention(torch.autograd.Function):
         grad_q = torch.empty_like(q)
         # Every block adds to these two, so they are summed in fp32.
         grad_k, grad_v = k.new_zeros((2, *k.shape), dtype=torch.promote_types(k.dtype, torch.float))
-        blocks = _by_block(plan.blocks(q, k), q, grad, grad_q)
-        for n, (block, q_rows, grad_rows, grad_q_rows) in enumerate(blocks):
-            p, keep = kept[2 * n : 2 * n + 2] or plan.probabilities(q_rows, k, block)
+        blocks = plan.blocks(q, k)
+        keys, values = k if kept else _read_by(blocks, k), _read_by(blocks, v)
+        rows = _by_block(blocks, q, grad, grad_q)
+        for n, (block, q_rows, grad_rows, grad_q_rows) in enumerate(rows):
+            p, keep = kept[2 * n : 2 * n + 2] or plan.probabilities(q_rows, keys, block)
             grad_rows = _operand(grad_rows)
             dropped = p if keep is None else p * keep
             add_batched_matmul_(grad_v.narrow(1, 0, block.keys), dropped.mT, grad_rows)
-            grad_p = batched_matmul(grad_rows, _operand(v.narrow(1, 0, block.keys)).mT)
+            grad_p = batched_matmul(grad_rows, _operand(values.narrow(1, 0, block.keys)).mT)
             grad_scores = _through_softmax_(grad_p if keep is None else grad_p.mul_(keep), p)
             unscaled = batched_matmul(grad_scores, k.narrow(1, 0, block.keys))
             torch.mul(unscaled, ctx.scales[0], out=grad_q_rows)

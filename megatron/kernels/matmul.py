@@ -24,8 +24,8 @@ _SHORT_ROW, _ROWS_WORTH_SWAPPING = 2048, 8
 _COLUMNS_PER_THREAD = 384
 
 
-def _is_amd() -> bool:
-    return "AMD" in cpu.capabilities().get("cpu_name", "")
+def _is_made_by(maker: str) -> bool:
+    return maker in cpu.capabilities().get("cpu_name", "")
 
 
 @cache
@@ -34,7 +34,7 @@ def _onednn_beats_blas() -> bool:
 
     oneDNN uses it, but only a private operator reaches it, so check that it is there and right.
     """
-    if not (_is_amd() and cpu.capabilities().get("avx512_f")):
+    if not (_is_made_by("AMD") and cpu.capabilities().get("avx512_f")):
         return False
     try:
         a = torch.arange(6.0, dtype=torch.float32, device="cpu").view(2, 3)
@@ -65,7 +65,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         return _widened(a, b, bias)
     if _use_onednn(a, b):
         return _onednn(a, b, bias)
-    if a.is_cpu and a.dtype == torch.float32 and len(a) > _FEW_ROWS and _is_amd():
+    if a.is_cpu and a.dtype == torch.float32 and len(a) > _FEW_ROWS and _is_made_by("AMD"):
         blocks = b.shape[1] // (_COLUMNS_PER_THREAD * max(2, torch.get_num_threads()))
         if blocks > 1:
             return _by_columns(a, b, bias, blocks)
@@ -91,6 +91,14 @@ def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
     if is_large and a.is_cpu and a.dtype == torch.float32 and len(a) and _onednn_beats_blas():
         return torch.stack([_onednn(left, right, None) for left, right in zip(a, b, strict=True)])
     return torch.bmm(a, b)
+
+
+def ready_to_transpose(x: Tensor) -> Tensor:
+    """`x`, laid out for many batched products with `x.mT` on their right.
+
+    MKL's kernels for Intel's CPUs take a fifth less time over an operand that is stored that way.
+    """
+    return x.mT.contiguous().mT if x.dtype == torch.float32 and _is_made_by("Intel") else x
 
 
 def add_batched_matmul_(total: Tensor, a: Tensor, b: Tensor) -> None:

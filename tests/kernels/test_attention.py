@@ -50,6 +50,16 @@ def test_any_length(length):
     assert_twins(tuned(mask, length), lambda *qkv: plain.attention(*qkv, mask), inputs(length))
 
 
+@pytest.mark.parametrize("maker", ["Intel", "AMD"])
+def test_many_blocks_on_any_makers_cpu(maker, probabilities, monkeypatch):
+    matmul = import_module("megatron.kernels.matmul")
+    monkeypatch.setattr(matmul, "_is_made_by", lambda name: name == maker)
+    monkeypatch.setattr(matmul, "_onednn_beats_blas", lambda: False)
+    assert matmul.ready_to_transpose(torch.ones(2, 3, 4)).mT.is_contiguous() == (maker == "Intel")
+    mask = make_mask("causal", 300)
+    assert_twins(tuned(mask, 300), lambda *qkv: plain.attention(*qkv, mask), inputs(300))
+
+
 @pytest.mark.parametrize("kind", ["causal", "dense"])
 def test_with_dropout(kind, dtype, probabilities):
     mask = make_mask(kind, 139)

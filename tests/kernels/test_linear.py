@@ -45,7 +45,7 @@ def test_products_take_operands_of_any_strides(dtype):
 @pytest.mark.parametrize("has_bias", [False, True], ids=["no bias", "bias"])
 def test_a_wide_product_in_blocks_of_columns_equals_pytorch(columns, has_bias, monkeypatch):
     module = import_module("megatron.kernels.matmul")
-    monkeypatch.setattr(module, "_is_amd", lambda: True)
+    monkeypatch.setattr(module, "_is_made_by", lambda maker: maker == "AMD")
     monkeypatch.setattr(module, "_onednn_beats_blas", lambda: False)
     monkeypatch.setattr(module, "_by_columns", route := Mock(wraps=module._by_columns))
     shapes = [(70, 9), (columns, 9), (columns,)][: 2 + has_bias]
