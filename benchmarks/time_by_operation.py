@@ -16,7 +16,10 @@ from benchmarks.contenders import has_fast_bf16
 from benchmarks.workload import MODELS
 from megatron import device
 
-_PRODUCTS = "aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "mkldnn::_linear_pointwise"
+_PRODUCTS = (
+    *(f"aten::{name}" for name in ("mm", "addmm", "addmm_", "bmm", "baddbmm_")),
+    "mkldnn::_linear_pointwise",
+)
 
 
 def own_times(events: Iterable[Any], on_gpu: bool) -> dict[str, float]:
