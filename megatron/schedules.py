@@ -10,8 +10,8 @@ from torch import nn
 from megatron import mpu
 from megatron.distributed.losses import require
 from megatron.global_vars import get_num_microbatches, get_run
-from megatron.pipeline import passes
-from megatron.pipeline.passes import ForwardStepFunc
+from megatron.pipeline import microbatch, passes
+from megatron.pipeline.microbatch import ForwardStepFunc
 from megatron.pipeline.passes import announce_mean_weight as announce_mean_weight
 from megatron.pipeline.passes import mean_over_step as mean_over_step
 from megatron.pipeline.schedules import Builder, interleaved
@@ -105,7 +105,7 @@ def forward_step_wrapper(
 ) -> Any:
     """`forward_step`. With `test_only` it computes no loss, and collects the raw outputs."""
     run = get_run()
-    step = passes.StepPasses(
+    step = microbatch.StepPasses(
         run.args, forward_step_func, get_num_microbatches(), run.timers, test_only
     )
     output = step.forward(data_iterator, model, input_tensor)
@@ -128,4 +128,4 @@ def backward_step(
     tuple of tensors has a tuple of gradients, with None for those that got none.
     """
     with get_run().timers("backward-compute"):
-        return passes.backward_pass(optimizer, input_tensor, output_tensor, output_tensor_grad)
+        return microbatch.backward_pass(optimizer, input_tensor, output_tensor, output_tensor_grad)

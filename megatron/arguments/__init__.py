@@ -12,10 +12,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from megatron.arguments.checks import TOKENIZER_INPUTS, check_flags, check_layout
+from megatron.arguments.checks import TOKENIZER_INPUTS, check_flags
 from megatron.arguments.derive import derive_values
 from megatron.arguments.flag import in_words, spell
 from megatron.arguments.groups import DEFAULTS, RIVALS
+from megatron.arguments.layout_checks import check_layout
 from megatron.arguments.parser import CommandLine, ExtraArgsProvider, read_flags
 from megatron.arguments.recipe import apply_recipe, describe_recipe, withdraw_misfits
 from megatron.arguments.stored import LONGEST, choose_phase_folders, take_checkpoint_args

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from megatron.arguments.checks import check_training_args, lr_schedule_lengths
+from megatron.arguments.run_checks import check_training_args, lr_schedule_lengths
 from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
 from megatron.mpu.topology import Topology, chunks_per_rank
 from megatron.runtime.console import print_rank_0

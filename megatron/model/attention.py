@@ -21,22 +21,14 @@ from megatron.kernels.blocked_attention import (
 )
 from megatron.kernels.regions import compiles
 from megatron.kernels.rotation import split_and_rotate
+from megatron.model.block import Block, InitMethods, Matrix, Microbatch
 from megatron.model.cache import KeyValue, Past, extended
 from megatron.model.config import TransformerConfig
 from megatron.model.context_attention import with_exchanged_heads, with_gathered_keys
-from megatron.model.layers import (
-    NORMS,
-    AcrossHeadsNorm,
-    Block,
-    Dropout,
-    InitMethods,
-    Matrix,
-    Microbatch,
-    Stream,
-    make_norm,
-    norm_shapes,
-)
+from megatron.model.layers import Dropout
+from megatron.model.norms import NORMS, AcrossHeadsNorm, make_norm, norm_shapes
 from megatron.model.rotary import Rope, Rotation
+from megatron.model.stream import Stream
 from megatron.mpu.context import SequenceSplit
 from megatron.mpu.random import first_row
 from megatron.runtime import cpu

@@ -15,8 +15,9 @@ from megatron.model.language_model import (
     TransformerLanguageModel,
     get_language_model,
 )
-from megatron.model.layers import Dense, make_norm, scale_tied_logits, zeros
+from megatron.model.layers import Dense, zeros
 from megatron.model.mlp import ACTIVATIONS
+from megatron.model.norms import make_norm, scale_tied_logits
 from megatron.mpu.initialization import initialize_weights
 from megatron.mpu.specs import spec_of
 from megatron.runtime.device import on_host, upload

@@ -11,8 +11,9 @@ from megatron.model.bert_model import encode
 from megatron.model.config import TransformerConfig
 from megatron.model.enums import AttnMaskType
 from megatron.model.language_model import get_language_model
-from megatron.model.layers import Dense, Stream
+from megatron.model.layers import Dense
 from megatron.model.module import MegatronModule
+from megatron.model.stream import Stream
 from megatron.mpu.initialization import initialize_weights
 from megatron.runtime.fallback import global_args
 

@@ -10,13 +10,14 @@ from math import prod
 from torch import nn
 
 from megatron.model.attention import GroupedQueryAttention
+from megatron.model.block import Block, Matrix
 from megatron.model.config import TransformerConfig, missing_sizes
 from megatron.model.latent_attention import MultiLatentAttention
-from megatron.model.layers import NORMS as NORMS
-from megatron.model.layers import Block, Matrix, norm_shapes
 from megatron.model.mlp import DenseMLP
 from megatron.model.moe import MixtureOfExperts
 from megatron.model.names import EMBEDDING, ENCODER, POSITIONS, TOKEN_TYPES, WORD_EMBEDDINGS
+from megatron.model.norms import NORMS as NORMS
+from megatron.model.norms import norm_shapes
 from megatron.mpu.topology import Costs, Topology
 
 _Shapes = dict[str, tuple[int, ...]]

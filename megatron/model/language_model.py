@@ -11,12 +11,15 @@ from megatron import mpu
 from megatron.errors import UsageError
 from megatron.kernels import AttentionMask, Regularizers
 from megatron.model.attention import Positions
+from megatron.model.block import InitMethods
 from megatron.model.cache import Past, past_length
 from megatron.model.config import BlockBuilder, TransformerConfig
 from megatron.model.context_checks import check_same_tokens, refuse_unaveraged_gradients
 from megatron.model.enums import AttnMaskType
-from megatron.model.layers import Dropout, InitMethods, LookupTable, Stream, stream_norm
+from megatron.model.layers import Dropout, LookupTable
 from megatron.model.module import NestedStateModule, word_embedding
+from megatron.model.norms import stream_norm
+from megatron.model.stream import Stream
 from megatron.model.transformer import ParallelTransformer
 from megatron.model.utils import get_linear_layer, init_method_normal
 from megatron.mpu.context import SequenceSplit

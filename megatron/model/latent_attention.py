@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from megatron import mpu
 from megatron.model.attention import CoreAttention, GroupedQueryAttention, Positions, keys_seen
+from megatron.model.block import Block, InitMethods, Matrix, Microbatch
 from megatron.model.cache import KeyValue, Past, extended
 from megatron.model.config import TransformerConfig
-from megatron.model.layers import Block, InitMethods, Matrix, Microbatch, make_norm, norm_shapes
+from megatron.model.norms import make_norm, norm_shapes
 from megatron.model.rotary import yarn_mscale
 from megatron.mpu.specs import spec_of
 

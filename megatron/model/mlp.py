@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from megatron.kernels import activations
-from megatron.model.layers import Block, InitMethods, Matrix, Microbatch
+from megatron.model.block import Block, InitMethods, Matrix, Microbatch
 
 
 class Activation(NamedTuple):

@@ -7,14 +7,9 @@ from torch import Tensor, nn
 from megatron.kernels.elementwise import DropoutKeys
 from megatron.kernels.norms import add_and_norm
 from megatron.kernels.regions import compiles
-from megatron.model.layers import (
-    Dropout,
-    LayerNorm,
-    RMSNorm,
-    Stream,
-    WeightlessNorm,
-    ZeroCenteredNorm,
-)
+from megatron.model.layers import Dropout
+from megatron.model.norms import LayerNorm, RMSNorm, WeightlessNorm, ZeroCenteredNorm
+from megatron.model.stream import Stream
 
 _FUSABLE = Dropout, LayerNorm, RMSNorm, WeightlessNorm, ZeroCenteredNorm
 

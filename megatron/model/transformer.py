@@ -14,17 +14,13 @@ from megatron import kernels, mpu
 from megatron.distributed.losses import scaling_losses
 from megatron.errors import UsageError
 from megatron.model.attention import KeyValue, Past, Positions
+from megatron.model.block import Block, InitMethods
 from megatron.model.blocks import attention_of, layer_counts, mlp_of
 from megatron.model.config import BlockBuilder, TransformerConfig
-from megatron.model.layers import (
-    Block,
-    Dropout,
-    InitMethods,
-    Stream,
-    scale_tied_logits,
-    stream_norm,
-)
+from megatron.model.layers import Dropout
+from megatron.model.norms import scale_tied_logits, stream_norm
 from megatron.model.residual import sum_with_norm, with_norm
+from megatron.model.stream import Stream
 from megatron.mpu import groups, mappings
 from megatron.mpu.layers import build_block, needs_all_tokens, needs_whole_sequences
 from megatron.mpu.topology import stage_layers

@@ -3,7 +3,8 @@
 `job` says what is trained, how it is laid out, and what each rank then holds. `memory` and `timing`
 price that, the latter on a machine: a data sheet (`machines`) or this one (`local`). `Search` finds
 the fastest layouts that fit. A block's figures come from its entry in the model's tables.
-`sizing` proposes a job from a number of parameters.
+`sizing` proposes a job from a number of parameters. `command` reads a job from flags, and
+`report`, `proposal` and `remedies` word the answer.
 """
 
 from collections import defaultdict

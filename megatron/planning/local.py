@@ -30,8 +30,8 @@ from megatron.distributed.gradient_buffer import gather_in_place
 from megatron.errors import UsageError
 from megatron.kernels.blocked_attention import blocked_scores
 from megatron.model.cpu_kernels import load_cpu_kernels
-from megatron.model.layers import make_norm
 from megatron.model.mlp import ACTIVATIONS
+from megatron.model.norms import make_norm
 from megatron.model.rotary import Rope
 from megatron.planning.job import Job
 from megatron.planning.machines import HIDDEN_SHARE, USABLE_MEMORY_SHARE, Kernel, Machine, Passes

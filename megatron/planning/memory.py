@@ -10,8 +10,8 @@ from megatron.kernels.blocked_attention import QUERY_BLOCK
 from megatron.kernels.loss import MAX_KEPT_LOGIT_BYTES, WIDENED_LOGITS_CPU, WIDENED_LOGITS_GPU
 from megatron.kernels.matmul import TEMPORARY_ELEMENTS, WIDENED_ELEMENTS
 from megatron.model import BertModel, TransformerConfig
+from megatron.model.block import Matrix, Microbatch
 from megatron.model.blocks import NORMS, attention_of, mlp_of
-from megatron.model.layers import Matrix, Microbatch
 from megatron.model.module import is_stock
 from megatron.optimizer.muon import round_elements
 from megatron.pipeline.schedules import Backward, Forward

@@ -5,8 +5,8 @@ from math import lcm, prod
 from typing import NamedTuple
 
 from megatron.model.attention import keys_seen
+from megatron.model.block import Matrix
 from megatron.model.context_attention import rounds_for
-from megatron.model.layers import Matrix
 from megatron.pipeline.schedules import Backward, Compute, Forward, simulate
 from megatron.planning.job import (
     Job,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from megatron.pipeline.passes import ForwardStepFunc
+from megatron.pipeline.microbatch import ForwardStepFunc
 from megatron.recipes.distillation import Distillation, load_teacher, logging_parts
 from megatron.recipes.fp8 import prepare_fp8
 from megatron.recipes.lora import add_adapters

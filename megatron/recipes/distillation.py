@@ -38,7 +38,7 @@ from megatron.mpu.layers import (
     vocab_parallel_logits,
     vocab_parallel_output_loss_and_hits,
 )
-from megatron.pipeline.passes import ForwardStepFunc, loss_of
+from megatron.pipeline.microbatch import ForwardStepFunc, loss_of
 from megatron.reductions import WeightedMean
 from megatron.run.state import RunState
 from megatron.runtime import device

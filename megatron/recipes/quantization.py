@@ -19,7 +19,7 @@ from megatron.model.moe import GroupedLinear
 from megatron.mpu.mappings import stack_across_tensor_ranks
 from megatron.mpu.random import Replay
 from megatron.mpu.specs import local_shard, spec_of
-from megatron.pipeline.passes import ForwardStepFunc, loss_of
+from megatron.pipeline.microbatch import ForwardStepFunc, loss_of
 from megatron.reductions import Metric
 from megatron.runtime import device
 from megatron.runtime.console import print_rank_0

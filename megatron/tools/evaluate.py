@@ -13,8 +13,8 @@ import numpy as np
 import torch.distributed as dist
 
 from megatron.arguments import spell
-from megatron.arguments.checks import DOCUMENT_FLAGS
 from megatron.arguments.inference import read_inference_flags
+from megatron.arguments.rules import DOCUMENT_FLAGS
 from megatron.corpus import Corpus
 from megatron.corpus.tasks import Task, read_tasks
 from megatron.corpus.text import VERBATIM

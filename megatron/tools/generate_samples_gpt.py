@@ -5,9 +5,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 
 from megatron import text_generation_utils
-from megatron.arguments.checks import DOCUMENT_FLAGS
 from megatron.arguments.groups import FLAGS
 from megatron.arguments.inference import read_inference_flags, training_flags_in
+from megatron.arguments.rules import DOCUMENT_FLAGS
 from megatron.errors import UsageError
 from megatron.generation import Sampling
 from megatron.generation.text import warn

@@ -20,7 +20,7 @@ from megatron.initialize import initialize_megatron
 from megatron.learning_rates import AnnealingLR
 from megatron.model import DistributedDataParallel
 from megatron.optimizer import MegatronOptimizer, OptimizerProvider
-from megatron.pipeline.passes import ForwardStepFunc
+from megatron.pipeline.microbatch import ForwardStepFunc
 from megatron.reductions import BitsPerCharacter
 from megatron.run.sinks import Console, TensorBoard
 from megatron.run.state import Hook, Record, RunState, Sink

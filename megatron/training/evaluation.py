@@ -12,7 +12,8 @@ from megatron.distributed import first_replicas_buffers
 from megatron.distributed.collectives import from_all_ranks
 from megatron.distributed.losses import Logged, average_logged, kind_of
 from megatron.mpu.groups import get_rank, reads_data
-from megatron.pipeline.passes import ForwardStepFunc, forward_backward
+from megatron.pipeline.microbatch import ForwardStepFunc
+from megatron.pipeline.passes import forward_backward
 from megatron.run.sinks import perplexity
 from megatron.run.state import Record, RunState
 from megatron.runtime.console import print_rank_0

@@ -15,7 +15,7 @@ from megatron.arguments.config import HEADING
 from megatron.checkpointing.saving import is_writing, save, wait_for_saves
 from megatron.distributed.collectives import from_rank, max_over_ranks
 from megatron.errors import UsageError
-from megatron.pipeline.passes import ForwardStepFunc
+from megatron.pipeline.microbatch import ForwardStepFunc
 from megatron.run.state import Hook, Record, RunState, Sink
 from megatron.runtime import signals
 from megatron.runtime.console import print_rank_0, print_rank_last

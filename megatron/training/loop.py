@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from megatron.arguments.checks import check_training_args, flags_to_be_read
+from megatron.arguments.run_checks import check_training_args
+from megatron.arguments.unread import flags_to_be_read
 from megatron.checkpointing.loading import load_weights
 from megatron.checkpointing.saving import prepare_saving
 from megatron.diagnostics import hooks_for, measurements_for
@@ -15,7 +16,7 @@ from megatron.errors import UsageError
 from megatron.model.distributed import ALL_WRAPPERS, unwrap_model
 from megatron.mpu import groups
 from megatron.optimizer import OptimizerProvider
-from megatron.pipeline.passes import ForwardStepFunc
+from megatron.pipeline.microbatch import ForwardStepFunc
 from megatron.planning.memory import print_memory_estimate
 from megatron.recipes import with_recipes
 from megatron.run.sinks import Logging

@@ -13,7 +13,7 @@ from megatron.checkpointing.origin import Start, on_first_rank
 from megatron.distributed.collectives import from_rank
 from megatron.distributed.scalars import Scalars
 from megatron.errors import UsageError
-from megatron.pipeline.passes import ForwardStepFunc
+from megatron.pipeline.microbatch import ForwardStepFunc
 from megatron.run.state import Hook, Record, RunState
 from megatron.runtime.console import print_rank_0
 from megatron.storage import folders, publishing

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatron.arguments.checks import check_flags_were_read
+from megatron.arguments.unread import check_flags_were_read
 from megatron.distributed import sum_tied_gradients, wait_for_weights
 from megatron.distributed.collectives import max_over_ranks
 from megatron.distributed.losses import scale_gradients, start_averaging
@@ -19,7 +19,8 @@ from megatron.mpu.groups import get_shard_size, get_size
 from megatron.mpu.specs import local_shard, placement_of
 from megatron.optimizer import MegatronOptimizer
 from megatron.optimizer.shards import global_norm
-from megatron.pipeline.passes import ForwardStepFunc, forward_backward
+from megatron.pipeline.microbatch import ForwardStepFunc
+from megatron.pipeline.passes import forward_backward
 from megatron.run.state import Hook, Record, RunState, merged_over_ranks
 from megatron.runtime import device, signals
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from megatron.arguments.checks import lr_schedule_lengths
+from megatron.arguments.run_checks import lr_schedule_lengths
 from tests.support.paths import REFERENCE, ROOT
 
 

@@ -4,8 +4,8 @@ from itertools import product
 
 import pytest
 
-from megatron.arguments.checks import check_training_args
 from megatron.arguments.groups import FLAGS
+from megatron.arguments.run_checks import check_training_args
 from megatron.errors import UsageError
 from megatron.model import TransformerConfig
 

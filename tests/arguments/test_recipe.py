@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from megatron.arguments import complete_args, recipe
-from megatron.arguments.checks import check_flags_were_read
 from megatron.arguments.config import resolved_config
 from megatron.arguments.derive import wsd_decay_samples
 from megatron.arguments.groups import DEFAULTS
 from megatron.arguments.parser import read_flags
 from megatron.arguments.stored import plain
+from megatron.arguments.unread import check_flags_were_read
 from megatron.data.gpt_dataset import build_train_valid_test_datasets
 from megatron.errors import UsageError
 from tests.arguments.test_from_checkpoint import save

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from megatron.arguments import print_arguments
-from megatron.arguments.checks import lr_schedule_lengths
 from megatron.arguments.foreign import REFUSALS
 from megatron.arguments.groups import FLAGS
 from megatron.arguments.parser import build_parser
+from megatron.arguments.run_checks import lr_schedule_lengths
 from megatron.learning_rates import AnnealingLR
 from megatron.microbatches import build_num_microbatches_calculator, iterations_for_samples
 from tests.support.paths import REFERENCE, reference

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megatron.arguments import parse_args
-from megatron.arguments.checks import check_training_args
+from megatron.arguments.run_checks import check_training_args
 from megatron.errors import UsageError
 from tests.bert.support import train
 from tests.conversion.support import convert, snapshot, stored

@@ -8,9 +8,10 @@ from megatron.distributed import GradientBuffer, main_gradient
 from megatron.distributed.losses import collecting_losses, sum_by_name
 from megatron.kernels import cpp, cpu_flash, cpu_product, deferred_weight_gradients, grouped
 from megatron.kernels.quantization import FP8_FORMATS
+from megatron.model.block import InitMethods
 from megatron.model.blocks import inactive_parameters, layer_parameters, layer_shapes, mlp_of
-from megatron.model.layers import InitMethods, Stream
 from megatron.model.moe import finish_global_batch
+from megatron.model.stream import Stream
 from megatron.mpu.initialization import initialize_weights
 from tests.experts.support import plain_sparse_mlp
 from tests.model.support import LABELS, batch, config, gpt

@@ -8,7 +8,7 @@ import torch
 from megatron.arguments import parse_args
 from megatron.errors import UsageError
 from megatron.model import GPTModel
-from megatron.model.layers import make_norm
+from megatron.model.norms import make_norm
 from tests.model.support import TOKENS, config
 from tests.support.jobs import TINY
 

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from megatron.generation import Limits, Sampling, generate, number_repeats
 from megatron.model import GPTModel
+from megatron.model.block import Microbatch
 from megatron.model.blocks import attention_of, flops_per_token
-from megatron.model.layers import Microbatch
 from tests.kernels.support import PeakBytes
 from tests.model.support import EOD, batch, config, gpt
 

@@ -14,6 +14,7 @@ from megatron import get_args, get_timers, mpu, schedules
 from megatron.distributed.losses import collecting_losses
 from megatron.errors import UsageError
 from megatron.model import BertModel, GPTModel, PipelineStage, add_loss
+from megatron.pipeline import recording
 from megatron.training import setup_model_and_optimizer
 from tests.bert import support as bert
 from tests.model.support import batch, config
@@ -168,7 +169,7 @@ def counting_step(data_iterator, model):
         counting_step.recording = getattr(counting_step, "recording", data_iterator)
         assert not counting_step.recording._batches
     elif model.training:
-        assert type(data_iterator).__module__ not in ("itertools", "megatron.pipeline.passes")
+        assert type(data_iterator).__module__ not in ("itertools", recording.__name__)
     return pretrain_gpt.forward_step(data_iterator, model)
 
 

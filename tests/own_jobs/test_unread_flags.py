@@ -6,8 +6,8 @@ from argparse import Namespace
 import pytest
 
 from megatron import get_args
-from megatron.arguments.checks import check_flags_were_read
 from megatron.arguments.parser import read_flags
+from megatron.arguments.unread import check_flags_were_read
 from megatron.arguments.views import ReadsRecorder
 from megatron.errors import UsageError
 from tests.own_jobs import awkward

@@ -1,8 +1,8 @@
 import json
 import shlex
 
+from megatron.planning.command import Command
 from megatron.tools import plan
-from megatron.tools.plan import Command
 
 
 def sizes(layers, hidden, heads, length=2048):

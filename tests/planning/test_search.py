@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from megatron.model.block import Block, Matrix
 from megatron.model.blocks import MLPS
-from megatron.model.layers import Block, Matrix
 from megatron.planning import Search, memory, predict, timing
 from megatron.planning.job import Layout, parameters
 from megatron.planning.machines import DataSheet, read_hardware

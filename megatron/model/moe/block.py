@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from megatron.kernels.grouped import Sorting
-from megatron.model.layers import Block, InitMethods, Matrix, Microbatch, Stream
+from megatron.model.block import Block, InitMethods, Matrix, Microbatch
 from megatron.model.mlp import DenseMLP
 from megatron.model.moe.exchange import Counts
 from megatron.model.moe.experts import Experts
 from megatron.model.moe.router import Gate, Router
+from megatron.model.stream import Stream
 from megatron.mpu import groups, mappings
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from megatron.kernels.grouped import Groups, Sorting, grouped_linear, groups_for
 from megatron.kernels.quantization import Quantization
+from megatron.model.block import InitMethods, Matrix
 from megatron.model.config import TransformerConfig
-from megatron.model.layers import InitMethods, Matrix
 from megatron.model.mlp import ACTIVATIONS
 from megatron.model.moe.exchange import IDLE, Counts, Route
 from megatron.mpu import groups

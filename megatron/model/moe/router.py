@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from megatron import kernels
 from megatron.distributed.losses import add_loss, is_collecting
 from megatron.model.config import TransformerConfig
-from megatron.model.layers import Stream
+from megatron.model.stream import Stream
 from megatron.mpu import groups, mappings
 from megatron.mpu.initialization import InitMethod, device_for_named_weights
 from megatron.mpu.specs import spec_of
