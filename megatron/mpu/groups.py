@@ -175,20 +175,31 @@ def _make_or_reuse(kind: str, members: list[int], like: str) -> None:
 def _make_group(kind: str, members: list[int], on_host: bool = False) -> None:
     """All ranks call this together, each with its own group's members."""
     backend = "gloo" if on_host and has_peers() else None
-    # PyTorch names such a group after its members and the number of groups that this rank has, and
-    # the members must agree on the name. A script's own groups may have left some ranks behind.
-    names = dist.distributed_c10d._world.pg_names
-    most = torch.tensor(len(names), device=device.current())
-    dist.all_reduce(most, dist.ReduceOp.MAX)
-    for _ in range(int(most) - len(names)):
-        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-
+    _even_out_group_counts()
     group = dist.new_group(members, _state.timeout, backend, use_local_synchronization=True)
     _state.groups[kind] = group
     _state.ranks[kind], _state.sizes[kind] = members.index(dist.get_rank()), len(members)
     cpu.stop_gloo_from_preempting()
     if not on_host:
         _open(group)
+
+
+def _even_out_group_counts() -> None:
+    """Members wait for each other forever unless they give a new group the same name.
+
+    PyTorch derives it from the members and a count, on which a script's own groups may have left
+    some ranks behind. PyTorch 2.13 counts the groups that a rank is in, and 2.16 those it has named.
+    """
+
+    def most(count: int) -> int:
+        shared = torch.tensor(count, device=device.current())
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        return int(shared)
+
+    world = dist.distributed_c10d._world
+    for _ in range(most(len(world.pg_names)) - len(world.pg_names)):
+        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+    world.group_count = most(world.group_count)
 
 
 def _open(group: ProcessGroup | None) -> None:

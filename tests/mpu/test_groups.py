@@ -126,6 +126,8 @@ def check_all(layouts):
     dist.new_group([0])  # a script's own, which leaves the ranks with unequal numbers of groups
     for layout in layouts:
         check_getters(*layout)
+        if dist.get_rank() == 1:  # and one of which the others never hear
+            dist.new_group([1], use_local_synchronization=True)
     check_chunks_and_overrides()
 
 
