@@ -24,9 +24,9 @@ import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, get_origin
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -56,6 +56,20 @@ CODE_OF_DTYPE = {np.dtype(name): code for code, name in _TYPE_NAMES.items()}
 
 # A record has the lowest version that can hold it, so a release refuses only what it would misread.
 _VERSION_FOR_TEXT, _VERSION_FOR_CONVERSATIONS, _RECORD_VERSION = 2, 3, 4
+_TEXT_FIELDS: dict[str, Any] = {
+    "tokenizer": dict,
+    "tokenizer_files": dict,
+    "append_eod": bool,
+    "idx_crc32": int,
+    "bin_crc32": int,
+}
+_CONVERSATION_FIELDS = _TEXT_FIELDS | {"mask_crc32": int}
+_RECORD_FORMS = {
+    1: [_TEXT_FIELDS],
+    _VERSION_FOR_TEXT: [_TEXT_FIELDS],
+    _VERSION_FOR_CONVERSATIONS: [_CONVERSATION_FIELDS],
+    _RECORD_VERSION: [_CONVERSATION_FIELDS | {"shard": dict}, _TEXT_FIELDS | {"shard": dict}],
+}
 _SHARD_FIELDS = {"number": int, "corpus": str, "input_version": str | None}
 _TOKENIZER_FIELDS = {"type": str, "vocab_size": int, "eod": int | None, "digest": str | None}
 _NUMBERS_SINCE_VERSION_2 = ("bos", "merges", "v25_merges")
@@ -306,14 +320,11 @@ def read_record(prefix: StrPath) -> DataRecord | None:
             f"{path} has version {version}, and this release reads up to {_RECORD_VERSION}.\n"
             "Upgrade, or delete that file to use the data unchecked."
         )
-    types = {f.name: dict if get_origin(f.type) is dict else f.type for f in fields(DataRecord)}
-    if version != _RECORD_VERSION:
-        del types["shard"]
-    if version != _VERSION_FOR_CONVERSATIONS and not ("shard" in types and "mask_crc32" in content):
-        del types["mask_crc32"]
+    forms = _RECORD_FORMS.get(version, ()) if isinstance(version, int) else ()
+    types = next((form for form in forms if form.keys() <= content.keys()), None)
     if not (
-        version in (1, 2, 3, 4)
-        and _has(content, types | ({"shard": dict} if "shard" in types else {}))
+        types
+        and _has(content, types)
         and ("shard" not in types or _has(content["shard"], _SHARD_FIELDS))
         and _has(content["tokenizer"], _TOKENIZER_FIELDS)
         and all(isinstance(content["tokenizer"].get(n) or 0, int) for n in _NUMBERS_SINCE_VERSION_2)

@@ -78,9 +78,9 @@ def test_a_kill_at_any_step_leaves_the_old_save_or_the_new(tmp_path, earlier):
 
 
 def test_a_full_disk_at_any_step_is_a_short_error_and_loses_nothing(tmp_path):
-    full, errors = OSError(errno.ENOSPC, "No space left on device"), 0
+    errors = 0
     for step in range(30):
-        root = tmp_path / str(step)
+        root, full = tmp_path / str(step), OSError(errno.ENOSPC, "No space left on device")
         save_value(root, 1, 1.0)
         if error := save_until(step, full, root, 1, 2.0):
             errors += 1
