@@ -13,7 +13,7 @@ EXTRAS = {
     "mlflow": ("mlflow", "3"),
     "parquet": ("pyarrow", "15"),
     "plot": ("matplotlib", "3.8"),
-    "transformers": ("transformers", "5"),
+    "transformers": ("transformers", "5.3"),
     "wandb": ("wandb", "0.32"),
 }
 """Each extra's package, which is imported by the same name, and its oldest release that will do."""

@@ -90,6 +90,7 @@ def policies_by_thread():
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="only Linux has this policy")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older gloo may not name its threads")
 def test_only_gloos_socket_threads_give_up_preempting():
     for threads in run_ranks(2, policies_by_thread).values:
         assert {name for name, policy in threads if policy == os.SCHED_BATCH} == {"gloo_tcp_loop"}

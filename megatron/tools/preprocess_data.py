@@ -5,8 +5,6 @@ import glob
 import os
 import shlex
 import shutil
-import sys
-import time
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -14,9 +12,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from megatron.corpus import Corpus
+from megatron.corpus.progress import Progress
 from megatron.corpus.sharding import Shard
 from megatron.corpus.tokenizing import EncodedBatch, EncodedDocuments, Encoder, Tally, ordered_map
 from megatron.data.indexed_dataset import (
@@ -38,8 +35,6 @@ from megatron.tools import add_tokenizer_arguments, one_process_tool, positive_i
 _BATCHES_WORTH_WORKERS = 16  # fewer are done by the time that workers have started
 _FEWEST_JUDGED = 8  # documents, before half of a later batch counts as a rendered corpus
 _MOST_WORKERS = 32  # more would wait for the process that reads
-_UNTHROTTLED_LINES = 10
-_SECONDS_BETWEEN_LINES = 10
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -285,7 +280,7 @@ def _write_datasets(
             builder = make_builder(data_file_path(prefix), args.dataset_impl, tokenizer.vocab_size)
             builders.append(stack.enter_context(closing(builder)))
         masks = [stack.enter_context(closing(LossMaskBuilder(prefix))) for prefix in prefixes]
-        progress = stack.enter_context(closing(_Progress(corpus.total_bytes, args.log_interval)))
+        progress = stack.enter_context(closing(Progress(corpus.total_bytes, args.log_interval)))
         for batch in stack.enter_context(closing(_encoded(corpus, encoder, args.workers))):
             corpus.reject(batch.rejections)
             for output, builder, mask, new in zip(
@@ -384,45 +379,3 @@ def _no_documents(corpus: Corpus, output: _Output) -> UsageError:
         f"--input {' '.join(corpus.paths)} has no documents: {cause}.\n"
         "Check --input and --json-keys."
     )
-
-
-class _Progress:
-    """A bar on a terminal. In a log, lines at multiples of `log_interval`, which soon thin out."""
-
-    def __init__(self, total_bytes: int, log_interval: int) -> None:
-        self._total_bytes = total_bytes
-        self._log_interval = log_interval
-        self._documents = 0
-        self._start = self._last_line = time.perf_counter()
-        self._bar = None
-        if sys.stderr.isatty():  # a pipe has no size, so its bar counts documents
-            unit = "B" if total_bytes else " documents"
-            self._bar = tqdm(total=total_bytes or None, unit=unit, unit_scale=True)
-
-    def advance(self, documents: int, bytes_read: int) -> None:
-        """Record that `documents` more are done, which end `bytes_read` into the corpus."""
-        before, self._documents = self._documents, self._documents + documents
-        if self._bar is not None:
-            self._bar.update(bytes_read - self._bar.n if self._total_bytes else documents)
-            return
-
-        steps = range(before // self._log_interval + 1, self._documents // self._log_interval + 1)
-        due = [step for step in steps[:_UNTHROTTLED_LINES] if step <= _UNTHROTTLED_LINES]
-        now = time.perf_counter()
-        if not due and now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            due = list(steps[-1:])
-        for step in due:
-            self._last_line = now
-            pace = self._pace(bytes_read, now - self._start)
-            print(f"Processed {step * self._log_interval} documents ({pace}).", file=sys.stderr)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-    def _pace(self, bytes_read: int, seconds: float) -> str:
-        pace = f"{self._documents / seconds:.0f} docs/s"
-        if self._total_bytes:
-            pace += f", {bytes_read / seconds / 1e6:.1f} MB/s"
-            pace += f", {bytes_read / self._total_bytes:.0%} of the input read"
-        return pace

@@ -62,7 +62,7 @@ def own_tokenizer(**options):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("llama", {"unsloth_fixed": True, "auto_map": {}, "quantization_config": None}),
+        ("llama", {"unsloth_fixed": True, "auto_map": {}}),
         ("llama", {"architectures": ["LLaMAForCausalLM"], "rope_interleaved": True}),
         ("llama3", {"rope_scaling": LLAMA3 | {"beta": 2}, "sliding_window": None}),
         ("gpt2", {"n_special": 0, "predict_special_tokens": True, "architectures": ["GPT2Model"]}),
@@ -71,7 +71,9 @@ def own_tokenizer(**options):
 )
 def test_a_config_is_read_as_transformers_reads_it(tmp_path, name, changes):
     edit_config(source := saved(name, tmp_path / "theirs"), changes)
-    assert torch.equal(load_model(round_trip(source))(TEXT).logits, load_model(source)(TEXT).logits)
+    expected = load_model(source)(TEXT).logits
+    edit_config(source, {"quantization_config": None})  # on which transformers 5.3 would fail
+    assert torch.equal(load_model(round_trip(source))(TEXT).logits, expected)
 
 
 @pytest.mark.parametrize(

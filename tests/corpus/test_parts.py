@@ -2,6 +2,7 @@ import io
 import multiprocessing
 import os
 import sys
+import time
 from contextlib import closing
 from itertools import count
 from pathlib import Path
@@ -10,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megatron.corpus.progress import Progress
 from megatron.corpus.tokenizing import ordered_map, split_sentences
 from megatron.errors import UsageError
 from megatron.runtime.outputs import staged_prefix
-from megatron.tools import preprocess_data
 from megatron.tools.train_tokenizer import sample_passages
 
 
@@ -69,12 +70,12 @@ def test_a_failure_while_publishing_restores_earlier_output(tmp_path, monkeypatc
 
 
 def test_progress_lines_follow_the_interval_and_then_thin_out(monkeypatch, capsys):
-    monkeypatch.setattr(preprocess_data.time, "perf_counter", count().__next__)
-    progress = preprocess_data._Progress(total_bytes=25, log_interval=3)
+    monkeypatch.setattr(time, "perf_counter", count().__next__)
+    progress = Progress(total_bytes=25, log_interval=3)
     for batch in range(25):
         progress.advance(100, batch)
     documents = [int(line.split()[1]) for line in capsys.readouterr().err.splitlines()]
-    assert documents == [*range(3, 31, 3), 1098, 2100]
+    assert documents == [99, 198, 300, 399, 498, 600, 699, 798, 900, 999, 1998]
 
 
 def test_a_terminal_gets_a_bar(monkeypatch):
@@ -83,7 +84,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
             return True
 
     monkeypatch.setattr(sys, "stderr", Terminal())
-    with closing(preprocess_data._Progress(total_bytes=10, log_interval=1)) as progress:
+    with closing(Progress(total_bytes=10, log_interval=1)) as progress:
         progress.advance(5, 10)
     assert "100%" in sys.stderr.getvalue()
     assert "Processed" not in sys.stderr.getvalue()

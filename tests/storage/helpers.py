@@ -1,7 +1,10 @@
 """Saving and reading whole tensors, and writing files the way v2.5 does."""
 
+import io
+import pickle
 from argparse import Namespace
 
+import pytest
 import torch
 
 from megatron.runtime.placement import Placement
@@ -9,6 +12,19 @@ from megatron.storage import publishing
 from megatron.storage.folders import iteration_folder
 from megatron.storage.publishing import write_tracker
 from megatron.storage.writer import write_manifest, write_shard
+
+
+def _loads_unzipped_files():
+    torch.save({}, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    try:
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=True) == {}
+    except pickle.UnpicklingError:
+        return False
+
+
+unzipped = pytest.mark.skipif(
+    not _loads_unzipped_files(), reason="this PyTorch refuses the format from before 1.6"
+)
 
 
 def stage(final, ranks, metadata=None):

@@ -17,7 +17,7 @@ from megatron.errors import UsageError
 from megatron.model.names import flatten_model_state
 from megatron.storage.v25 import reorder_query_key_value
 from megatron.storage.v25.rank_file import load_file
-from tests.storage.helpers import assert_same, read, read_all, save_legacy
+from tests.storage.helpers import assert_same, read, read_all, save_legacy, unzipped
 
 WORDS = "language_model.embedding.word_embeddings.weight"
 QKV = "language_model.encoder.layers.0.self_attention.query_key_value"
@@ -68,7 +68,8 @@ def test_reordering_refuses_what_it_cannot_know(tmp_path):
 @pytest.mark.parametrize(
     ("version", "zipped", "inner", "masters"),
     [
-        (0, False, "optimizer_state_dict", "fp32_from_fp16"),
+        pytest.param(0, False, "optimizer_state_dict", "fp32_from_fp16", marks=unzipped),
+        (0, True, "optimizer_state_dict", "fp32_from_fp16"),
         (1.0, True, "optimizer_state_dict", "fp32_from_fp16"),
         (3.0, True, "optimizer", "fp32_from_fp16_params"),
     ],
@@ -282,7 +283,7 @@ def test_a_file_as_a_gpu_wrote_it_in_2021(tmp_path, monkeypatch):
     assert_same(read(storage.open_checkpoint(tmp_path), f"exp_avg/{WORDS}"), weight + 1)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("zipped", [True, pytest.param(False, marks=unzipped)])
 def test_other_globals_are_refused_by_name_and_not_called(tmp_path, zipped):
     class MakesAFile:
         def __reduce__(self):

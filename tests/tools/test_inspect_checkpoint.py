@@ -6,7 +6,7 @@ import torch
 
 from megatron.tools.inspect_checkpoint import main
 from tests.conversion.support import flip_a_byte
-from tests.storage.helpers import save, whole
+from tests.storage.helpers import save, unzipped, whole
 from tests.support.paths import REFERENCE
 
 METADATA = {
@@ -104,6 +104,7 @@ def test_the_last_tensor_rank_is_missed(theirs, capsys):
     assert named_as_damaged(capsys, theirs) == list(map(str, files))
 
 
+@unzipped
 def test_files_without_checksums_are_not_called_verified(theirs, capsys):
     path = min(theirs.rglob("*.pt"))
     torch.save(torch.load(path, weights_only=False), path, _use_new_zipfile_serialization=False)
