@@ -1,6 +1,7 @@
 """Which entries of a data set each data-parallel rank reads, and the loader that fetches them."""
 
 import math
+import multiprocessing
 import os
 import signal
 import threading
@@ -278,7 +279,18 @@ def make_loader(
         # Without a generator of its own, every new iterator would draw from the global one.
         generator=torch.Generator().manual_seed(seed),
         worker_init_fn=_leave_signals_to_the_rank,
+        multiprocessing_context=_start_method() if num_workers else None,
     )
+
+
+def _start_method() -> str | None:
+    """Python's own, unless that is a fork server, as on Linux from 3.14.
+
+    A server's workers would lack the globals that scripts' data sets read. They would also not be
+    the rank's children, so they would ignore its SIGTERM, and it would wait for them forever.
+    """
+    method = multiprocessing.get_start_method()
+    return "fork" if method == "forkserver" else method
 
 
 class _Loader(DataLoader[Any]):

@@ -188,7 +188,7 @@ def _even_out_group_counts() -> None:
     """Members wait for each other forever unless they give a new group the same name.
 
     PyTorch derives it from the members and a count, on which a script's own groups may have left
-    some ranks behind. PyTorch 2.13 counts the groups that a rank is in, and 2.16 those it has named.
+    some ranks behind. Release 2.13 counts the groups that a rank is in, and 2.16 those it named.
     """
 
     def most(count: int) -> int:

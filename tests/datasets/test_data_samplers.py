@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import warnings
 from functools import partial
@@ -16,6 +17,7 @@ from megatron.data.data_samplers import MegatronPretrainingSampler as Single
 from megatron.data.data_samplers import Shuffle, build_pretraining_data_loader
 from megatron.errors import UsageError
 from tests.datasets.support import TABLES, build, counting_documents, texts, write_data
+from tests.support.ranks import run_ranks
 
 
 def endless(iterable):
@@ -184,6 +186,32 @@ def test_an_error_in_a_worker_stays_short(workers):
     with pytest.raises(UsageError) as refusal:
         next(iter(loader))
     assert str(refusal.value) == "The cause.\nThe remedy."
+
+
+class ReadsAGlobal:
+    offset = 0
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, entry):
+        return entry + ReadsAGlobal.offset
+
+
+def first_batch_and_the_workers_end():
+    multiprocessing.set_start_method("forkserver", force=True)
+    ReadsAGlobal.offset = 10
+    loader = build_pretraining_data_loader(ReadsAGlobal(), 0, micro_batch_size=2, num_workers=1)
+    first = next(batches := iter(loader))
+    (worker,) = multiprocessing.active_children()
+    worker.terminate()  # as Python does at its exit
+    worker.join(10)
+    batches.close()
+    return first.tolist(), worker.exitcode
+
+
+def test_under_python_314s_default_workers_have_the_globals_and_end_with_the_rank():
+    assert run_ranks(1, first_batch_and_the_workers_end).values == [([10, 11], 0)]
 
 
 def test_more_workers_than_cores_give_no_warning(monkeypatch):
