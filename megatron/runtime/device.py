@@ -63,6 +63,8 @@ def select(local_rank: int) -> None:
     """Take this rank's GPU. With more ranks than GPUs, ranks share them in turn."""
     if is_accelerator():
         torch.accelerator.set_device_index(local_rank % accelerator_count())
+        # From this, PyTorch 2.16 takes the device of a group that is made after start-up.
+        os.environ["LOCAL_RANK"] = str(local_rank)
         # A product that becomes ready together with a collective would take all of the GPU first.
         os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
         # A forked loader's worker must not collect the rank's garbage: freeing a pinned tensor or

@@ -26,7 +26,7 @@ device_bytes, pinned_bytes = Usage(), Usage()
 
 
 def on_device(tensor):
-    return tensor.device.type == NAME
+    return not (tensor.is_cpu or tensor.is_meta)
 
 
 def _pointing_at(host):

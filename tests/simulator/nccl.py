@@ -14,6 +14,7 @@ Where NCCL would hang or mix up bytes, because ranks disagree on an operation, t
 A result holds garbage until its work is waited for.
 """
 
+import os
 import threading
 import warnings
 import zlib
@@ -46,6 +47,9 @@ _libraries = []
 
 def install():
     distributed_c10d._NCCL_AVAILABLE, distributed_c10d.ProcessGroupNCCL = True, Communicator
+    # PyTorch 2.16 has two implementations, and this stands in for the one that 2.13 has too.
+    os.environ["TORCH_DIST_USE_NCCL2"], distributed_c10d._NCCL_LEGACY_AVAILABLE = "0", True
+    distributed_c10d._DistributedBackendOptions = SimpleNamespace  # to hold a Python group
     distributed_c10d.default_pg_nccl_timeout = timeout
     torch.cuda.nccl.version = lambda: (0, 0, 0)  # which PyTorch logs with each error
     dist.Backend.default_device_backend_map[NAME] = "nccl"

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ _ONLY_METADATA = ("aten::set_", "aten::is_set_to")
 _INDEXING = ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
 _OPERANDS = ("self", "other", "value", "exponent", "min", "max")
 _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_SEQUENCES = list, tuple
 _libraries = []  # registrations end with their library
 
 
@@ -41,57 +43,61 @@ def install():
 
 @cache
 def _facts(op):
-    """Whether it computes, its arguments' names, and those of them that are tensors."""
-    arguments = op._schema.arguments
-    computes = not op.is_view and op._schema.name not in _ONLY_METADATA
-    return (
-        computes,
-        [a.name for a in arguments],
-        {a.name for a in arguments if str(a.type) == "Tensor"},
+    """Read once, since a schema is slow to ask."""
+    schema = op._schema
+    return SimpleNamespace(
+        computes=not op.is_view and schema.name not in _ONLY_METADATA,
+        names=[a.name for a in schema.arguments],
+        tensor_names={a.name for a in schema.arguments if str(a.type) == "Tensor"},
+        indexes=schema.name in _INDEXING,
+        reads_values=bool(_READS_VALUES.intersection(op.tags)),
+        draws=torch.Tag.nondeterministic_seeded in op.tags,
+        is_mutable=schema.is_mutable,
     )
 
 
 def run_on_host(op, *args, **kwargs):
-    computes, names, tensor_names = _facts(op)
-    if not computes:
+    facts = _facts(op)
+    if not facts.computes:
         return op.redispatch(memory.CPU_KEY, *args, **kwargs)
     current_stream().advance(by_host=False)
     _wait_if_cuda_would(op, args, kwargs)
     originals = {}
 
     def to_host(name, value):
-        if isinstance(value, list | tuple):
-            return [to_host(None, each) for each in value]
-        if isinstance(value, torch.device):
-            return torch.device("cpu")
         if not isinstance(value, Tensor):
-            return _as_tensor(value) if name in tensor_names else value
+            if isinstance(value, _SEQUENCES):
+                return [to_host(None, each) for each in value]
+            if isinstance(value, torch.device):
+                return torch.device("cpu")
+            return _as_tensor(value) if name in facts.tensor_names else value
         if on_device(value):
             twin = host_twin(value)
-            originals[id(twin)] = value, twin, twin.untyped_storage().data_ptr()
+            address = facts.is_mutable and twin.untyped_storage().data_ptr()
+            originals[id(twin)] = value, twin, address
             return twin
         # A kernel takes a host scalar as a constant, and an index is sent over first.
         is_constant = value.dim() == 0 and name in _OPERANDS and not _is_written(op, name)
-        if is_constant or (op._schema.name in _INDEXING and name != "self"):
+        if is_constant or (facts.indexes and name != "self"):
             return value
         raise RuntimeError(
             f"Expected all tensors to be on the same device, but {op} got {NAME} and {value.device}"
         )
 
     def to_device(value):
-        if isinstance(value, list | tuple):
+        if isinstance(value, _SEQUENCES):
             return type(value)(map(to_device, value))
         if not isinstance(value, Tensor):
             return value
         return originals[id(value)][0] if id(value) in originals else as_device_tensor(value)
 
-    host_args = [to_host(name, value) for name, value in zip(names, args, strict=False)]
+    host_args = [to_host(name, value) for name, value in zip(facts.names, args, strict=False)]
     host_kwargs = {name: to_host(name, value) for name, value in kwargs.items()}
-    with _drawing() if torch.Tag.nondeterministic_seeded in op.tags else nullcontext():
+    with _drawing() if facts.draws else nullcontext():
         result = op(*host_args, **host_kwargs)
     if op in _FRESH:
         memory.garbage(result.new_empty(0).set_(result.untyped_storage()))
-    for tensor, twin, address in originals.values() if op._schema.is_mutable else ():
+    for tensor, twin, address in originals.values() if facts.is_mutable else ():
         if twin.untyped_storage().data_ptr() != address:
             memory.move_storage(tensor.untyped_storage(), twin.untyped_storage())
         if (twin.shape, twin.stride()) != (tensor.shape, tensor.stride()):
@@ -113,11 +119,11 @@ def _as_tensor(number):
 
 def _wait_if_cuda_would(op, args, kwargs):
     """The host needs values for a number or a shape, or first has to send indices over."""
-    if op._schema.name in _INDEXING:
+    if (facts := _facts(op)).indexes:
         indices = [index for index in args[1] if index is not None]
         waits = any(index.dtype == torch.bool or index.is_cpu for index in indices)
     else:
-        waits = bool(_READS_VALUES.intersection(op.tags)) and not kwargs.get("output_size")
+        waits = facts.reads_values and not kwargs.get("output_size")
     if waits:
         current_stream().synchronize(str(op))
 
