@@ -33,6 +33,18 @@ def test_a_script_makes_groups_of_some_ranks():
     jobs.run_ranks(3, make_groups_of_some_ranks, gpu="sim")
 
 
+def local_rank_under_srun():
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+        del os.environ[name]
+    os.environ.update(SLURM_STEP_NUM_TASKS="1", SLURM_STEP_TASKS_PER_NODE="1", SLURM_LOCALID="3")
+    jobs.initialize()
+    return os.environ["LOCAL_RANK"]
+
+
+def test_pytorch_is_told_the_device_for_later_groups():
+    assert jobs.run_ranks(1, local_rank_under_srun, gpu="sim").values == ["3"]
+
+
 class FreedByCuda:
     def __init__(self):
         self.cycle, self.owner = self, os.getpid()

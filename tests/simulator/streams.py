@@ -80,8 +80,10 @@ class Event:
 
 
 class Stream:
+    device_index, device_type = 0, int(torch._C._autograd.DeviceType.PrivateUse1)
+
     def __init__(self, *unused, **also_unused):
-        self.device = torch.device(NAME, 0)
+        self.device, self.stream_id = torch.device(NAME, 0), len(_streams)
         self.host_has_reached = self._device_has_reached = 0
         self._queue = []
         _streams.append(self)
