@@ -12,7 +12,7 @@
 #
 #     ./laptop.sh
 #
-# The planner predicts 0.78 GiB of memory. A step takes about 4 s of one Zen 3 core, and the run
+# The planner predicts 0.78 GiB of memory. A step takes about 3.3 s of one Zen 3 core, and the run
 # has 600. This predicts the time on your machine:
 #
 #     megatron plan --config laptop.yaml --devices 1 --hardware local --no-search
