@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Runs the quick tests at one end of the declared versions. Further arguments go to pytest.
 #
-#     scripts/test_versions.sh lowest    # every floor in setup.py, on Python 3.10
-#     scripts/test_versions.sh newest    # the newest releases, on the newest Python of PyTorch
+#     scripts/test_versions.sh lowest                # every floor in setup.py, on Python 3.10
+#     WITHOUT=h5py scripts/test_versions.sh newest   # the newest releases, on Python 3.15
 #
 # It needs uv (`pip install uv`), which finds or fetches the Python. PYTHON names another. Each end
 # has an environment of its own in .venv, of some 7 GB if PyTorch comes as a CUDA build.
-# WITHOUT=h5py leaves out an extra's package, if it has no wheel for that Python yet.
+# WITHOUT leaves out extras' packages that have no wheel for that Python yet.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -25,8 +25,11 @@ set -euo pipefail
 [[ -n ${PYTHON:-} ]] || PYTHON=@PYTHON@
 job=(-m megatron @COMMAND@ --config @NAME@.yaml "$@")
 
-# A batch job has no terminal, unlike an interactive one.
-if [[ -n ${SLURM_JOB_ID:-} && ! -t 0 ]]; then
+# Slurm starts the ranks if sbatch was given this file, or if a job that has no terminal has several
+# tasks. A job of one task gets a rank on each of its GPUs, as any other machine does.
+is_submitted() { [[ $0 == */slurm_script ]]; }
+has_tasks() { [[ ${SLURM_NTASKS:-1} -gt 1 || ${SLURM_JOB_NUM_NODES:-1} -gt 1 ]]; }
+if is_submitted || { has_tasks && [[ ! -t 0 && -z ${NPROC_PER_NODE:-}${NNODES:-} ]]; }; then
     # The ranks meet on the first node. Its name need not be a host's, so ask Slurm for its address.
     if [[ -z ${MASTER_ADDR:-} && ${SLURM_JOB_NUM_NODES:-1} -gt 1 ]]; then
         first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -34,6 +37,9 @@ if [[ -n ${SLURM_JOB_ID:-} && ! -t 0 ]]; then
         export MASTER_ADDR
     fi
     export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+    if ! is_submitted && [[ ${SLURM_STEP_NUM_TASKS:-1} -gt 1 ]]; then
+        exec "$PYTHON" "${job[@]}" # srun has started this script, once for each rank.
+    fi
     # A blocked signal waits until the ranks listen for it. Older versions of env cannot block one.
     hold=(env --block-signal=USR1)
     "${hold[@]}" true 2>/dev/null || hold=(env)
@@ -54,6 +60,9 @@ else
 fi
 # Left alone, torchrun kills its ranks 30 s after a signal, saved or not, and dies of SIGUSR1.
 export PET_SHUTDOWN_TIMEOUT=${SHUTDOWN_SECONDS:-600}
+torch=$("$PYTHON" -c 'import importlib.util as u; print(u.find_spec("torch").origin)')
+grep -qse --shutdown-timeout "${torch%/*}/distributed/run.py" ||
+    echo "note: after a signal, this torchrun gives the ranks only 30 s to save." >&2
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
 ulimit -Sn "$(ulimit -Hn)" 2>/dev/null || true # torchrun keeps a few sockets for every rank.
 exec "$PYTHON" -m torch.distributed.run --nproc-per-node "$ranks" \

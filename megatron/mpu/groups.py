@@ -27,7 +27,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from megatron.mpu.topology import Topology
-from megatron.runtime import cpu, device
+from megatron.runtime import cpu, device, faults
 
 _NEIGHBOURS = 8
 """gloo opens a socket to every member, so no group over it may grow with the world."""
@@ -212,6 +212,8 @@ def _open(group: ProcessGroup | None) -> None:
     probe = torch.zeros(1, device=device.current())
     dist.all_reduce(probe, group=group)
     dist.broadcast(probe, group=group, group_src=0)
+    if not probe.is_cpu and dist.get_backend(group) != "gloo":  # which raises its own errors
+        faults.watch_for_abort(group)
 
 
 def assume_place(grid: Topology, rank: int) -> None:

@@ -33,6 +33,11 @@ def whole_run(options: Namespace, flags: list[str]) -> list[str]:
         raise UsageError(f"--model-size and {clashes[0]} both set the model.\nKeep one of them.")
     if options.model == "bert" or str(args.tokenizer_type).startswith("Bert"):
         raise UsageError("--model-size proposes a GPT.\nFor BERT, give the model's own flags.")
+    if args.rampup_batch_size and not (args.global_batch_size and args.train_samples):
+        raise UsageError(
+            "--model-size cannot choose a batch or a length for --rampup-batch-size.\n"
+            "Add both --global-batch-size and --train-samples."
+        )
     has_data = bool(args.data_path or args.train_data_path)
     has_tokenizer = bool(args.tokenizer_model or args.vocab_file)
     vocab_size = options.vocab_size or args.vocab_size
@@ -79,7 +84,7 @@ def launcher(options: Namespace) -> str:
         return f"torchrun --nproc-per-node {ranks} -m megatron"
     return (
         f"srun --nodes {-(-ranks // on_host)} --ntasks {ranks} --ntasks-per-node {on_host} "
-        f"--gpus-per-node {on_host} --kill-on-bad-exit=1 megatron"
+        f"--gpus-per-node {on_host} --cpus-per-task 8 --kill-on-bad-exit=1 megatron"
     )
 
 

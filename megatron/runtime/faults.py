@@ -20,7 +20,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -33,7 +33,9 @@ T = TypeVar("T")
 
 NCCL_ALARM = "exception_dump"
 """The key, with no prefix, under which NCCL's watchdog stores the rank whose collective has failed.
-It raises nothing in Python, and aborts the process a minute later."""
+It raises nothing in Python, and aborts the process a minute later. PyTorch 2.16's stores nothing,
+and calls hooks instead."""
+_ABORT_HOOK_ID = 0x6D656761  # any number that PyTorch's own hooks do not have
 
 _POLLS_A_SECOND = 4000
 _GRACE_SECONDS = 10.0
@@ -41,7 +43,7 @@ _FAILURES, _REPORTED = "megatron/failures", "megatron/reported"
 
 _store: dist.Store | None = None
 _has_failed = False
-_is_leaving = threading.Event()
+_is_leaving, _abort_hook_has_run = threading.Event(), threading.Event()
 _outer_hook = sys.excepthook
 
 
@@ -68,7 +70,8 @@ def watch_other_ranks(attempt: dist.PrefixStore, accelerator: torch.device | Non
     def watchdog_has_fired() -> bool:
         root = store.underlying_store
         own_rank = launch.rank.to_bytes(4, sys.byteorder)
-        return root.check([NCCL_ALARM]) and root.get(NCCL_ALARM) == own_rank
+        is_stored = root.check([NCCL_ALARM]) and root.get(NCCL_ALARM) == own_rank
+        return is_stored or _abort_hook_has_run.is_set()
 
     def watch() -> None:
         answered = None
@@ -87,6 +90,17 @@ def watch_other_ranks(attempt: dist.PrefixStore, accelerator: torch.device | Non
     thread.start()
     atexit.register(thread.join, _GRACE_SECONDS)
     atexit.register(finished.set)  # runs first
+
+
+def watch_for_abort(group: Any) -> None:
+    """Have the watch hear of it when NCCL's watchdog gives up on one of this group's calls."""
+
+    def hook() -> None:
+        _abort_hook_has_run.set()
+        time.sleep(2 * _patience())  # for the roll call, since the process ends after the hooks
+
+    if _store is not None and getattr(group, "supports_abort_hooks", False):
+        group.register_abort_hook(_ABORT_HOOK_ID, hook)
 
 
 def fail(error: BaseException) -> NoReturn:
@@ -241,6 +255,8 @@ _WAITING_PLACES = (
     Path(__file__),
 )
 _TORCH, _STANDARD_LIBRARY = Path(dist.__file__).parents[1], Path(threading.__file__).parent
+# PyTorch raises a plain `RuntimeError` where a transfer fails at once, and in 2.16 for any call.
+_NCCL_FAILED = re.compile(r"NCCL Error|NCCL [\w ]+ failed|Failed to [\w ]*NCCL")
 # What PyTorch and NCCL say when the cause lies with another rank.
 _NCCL_WAITED = re.compile("remote process exited|ncclUniqueId|timeout|timed out|aborted", re.I)
 # gloo raises plain `RuntimeError`s. They name the file of its transport, except in the operations
@@ -249,8 +265,7 @@ _GLOO_WAITED = re.compile("gloo/transport|timeout caused pair closure")
 
 
 def is_nccl_error(error: BaseException) -> bool:
-    """PyTorch raises a plain `RuntimeError` where a send or a receive fails at once."""
-    is_plain = isinstance(error, RuntimeError) and str(error).startswith("NCCL Error")
+    is_plain = isinstance(error, RuntimeError) and bool(_NCCL_FAILED.match(str(error)))
     return is_plain or isinstance(error, dist.DistBackendError)
 
 
@@ -265,7 +280,8 @@ def is_communication_error(error: BaseException) -> bool:
 def gist(error: BaseException) -> str:
     """The first sentence of one of PyTorch's errors, without the C++ source line before it."""
     # PyTorch appends NCCL's own last warning, which says more than the kind of the error.
-    text = str(error).partition("\nLast error:\n")[2].partition("\n")[0] or str(error)
+    warning = re.search("(?:\nLast error:\n|NCCL Last Error: )(.+)", str(error))
+    text = warning[1] if warning else str(error)
     source = r"^.*\[\S+\.(?:cc|cpp|h):\d+\] |^NCCL error in: \S+ "
     line = re.sub(source, "", text.partition("\n")[0])
     return line.partition(". ")[0].rstrip(".")

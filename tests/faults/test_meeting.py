@@ -1,9 +1,11 @@
 """How ranks meet, what that costs in a large job, and how NCCL's failures reach our messages."""
 
 import os
+import queue
 import re
 import resource
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -13,12 +15,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron import get_args
+from megatron import get_args, mpu
 from megatron.errors import UsageError
 from megatron.runtime import faults, rendezvous
 from megatron.runtime.launch import Launch, current_launch
+from tests import simulator
 from tests.faults.support import Ranks, RunFolder, errors
-from tests.support.jobs import Layout
+from tests.support.jobs import Layout, initialize
 from tests.support.ranks import run_ranks
 
 MINUTE = timedelta(minutes=1)
@@ -128,8 +131,9 @@ def test_a_failure_of_nccl_on_this_rank_is_not_blamed_on_another(error, cause, r
         dist.DistBackendError("[3] is setting up NCCL communicator and retrieving ncclUniqueId"),
         dist.DistBackendError("[Rank 1] Watchdog caught collective operation timeout: WorkNCCL"),
         RuntimeError("NCCL Error 6: remote process exited or there was a network error"),
+        RuntimeError("NCCL AllReduce failed: remote process exited or there was a network error"),
     ],
-    ids=["remote", "start", "timeout", "send"],
+    ids=["remote", "start", "timeout", "send", "2.16"],
 )
 def test_a_failed_wait_of_nccls_leads_to_a_roll_call(error):
     assert faults.is_communication_error(error)
@@ -145,6 +149,29 @@ def hang_as_under_nccl(data_iterator, model):
     if rank == 2:
         store.underlying_store.set(faults.NCCL_ALARM, rank.to_bytes(4, sys.byteorder))
     time.sleep(1000)
+
+
+def test_pytorch_216s_plain_errors_are_nccls():
+    cause = "Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 7000"
+    start = "Failed to initialize NCCL communicator: invalid usage"
+    error = RuntimeError(f"{start} \nNCCL Last Error: {cause}")
+    assert faults.is_nccl_error(error) and faults.gist(error) == cause
+    assert not faults.is_nccl_error(RuntimeError("Failed to open the script's notes"))
+
+
+def abort_as_pytorch_216_does():
+    initialize("--tensor-model-parallel-size 2")
+    assert all(each.abort_hooks for each in simulator.nccl.communicators)
+    faults.fail = (errors := queue.Queue()).put
+    [hook] = mpu.get_tensor_model_parallel_group().abort_hooks.values()
+    (watchdog := threading.Thread(target=hook, daemon=True)).start()
+    return str(errors.get(timeout=10)), watchdog.is_alive()
+
+
+@pytest.mark.slow
+def test_an_abort_hook_starts_the_roll_call_and_holds_the_watchdog_back():
+    for error, is_held in run_ranks(2, abort_as_pytorch_216_does, gpu="sim").values:
+        assert "NCCL's watchdog" in error and is_held
 
 
 @pytest.mark.slow

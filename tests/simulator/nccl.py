@@ -47,7 +47,7 @@ _libraries = []
 
 def install():
     distributed_c10d._NCCL_AVAILABLE, distributed_c10d.ProcessGroupNCCL = True, Communicator
-    # PyTorch 2.16 has two implementations, and this stands in for the one that 2.13 has too.
+    # This has PyTorch 2.16 make its groups from `ProcessGroupNCCL`, as 2.13 does.
     os.environ["TORCH_DIST_USE_NCCL2"], distributed_c10d._NCCL_LEGACY_AVAILABLE = "0", True
     distributed_c10d._DistributedBackendOptions = SimpleNamespace  # to hold a Python group
     distributed_c10d.default_pg_nccl_timeout = timeout
@@ -127,7 +127,7 @@ class Work(dist.Work):
 
 
 class Communicator(dist.ProcessGroup):
-    supports_splitting = True
+    supports_splitting = supports_abort_hooks = True
 
     class Options(SimpleNamespace):
         split_from = None
@@ -135,7 +135,7 @@ class Communicator(dist.ProcessGroup):
     def __init__(self, store, rank, size, options):
         super().__init__(rank, size)
         self.ranks = options.global_ranks_in_group or list(range(size))
-        self.operations = []
+        self.operations, self.abort_hooks = [], {}
         self.is_open = False
         self._options, self._store, self._limit = options, store, timeout
         self._queue = ThreadPoolExecutor(1)
@@ -148,6 +148,9 @@ class Communicator(dist.ProcessGroup):
 
     def _get_backend(self, device):
         return self
+
+    def register_abort_hook(self, number, hook):
+        self.abort_hooks.setdefault(number, hook)
 
     def getBackendName(self):
         return "nccl"

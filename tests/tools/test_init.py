@@ -5,6 +5,7 @@ import math
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -101,18 +102,23 @@ def test_the_script_hands_the_job_to_each_launcher(folder, monkeypatch):
     init.main(["llama3-8b"])
     job = ["-m", "megatron", "pretrain-gpt", "--config", "llama3-8b.yaml", "--save", "my  run/*"]
 
-    def started(**variables):
+    def started(script="./llama3-8b.sh", **variables):
         env = {"PATH": f"{folder}:{os.defpath}", **variables}
-        script = ["./llama3-8b.sh", *job[-2:]]
-        return subprocess.check_output(script, env=env, stdin=subprocess.DEVNULL, text=True)
+        words = [script, *job[-2:]]
+        return subprocess.check_output(words, env=env, stdin=subprocess.DEVNULL, text=True)
 
     assert started(NPROC_PER_NODE="1").splitlines() == ["", *job]
     words = started(NPROC_PER_NODE="8", NNODES="8", NODE_RANK="3", MASTER_ADDR="127.0.0.1")
     assert words.splitlines()[0] == "600" and words.splitlines()[-len(job) :] == job
     assert re.search(r"-per-node\n8\n.*--nnodes\n8\n--node-rank\n3\n", words, re.S)
-    words = started(SLURM_JOB_ID="7", SLURM_CPUS_PER_TASK="6").splitlines()
-    assert words[-len(job) - 2 :] == [str(python), *job, "--adlr-autoresume"]
-    assert "--cpus-per-task=6" in words
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "6"}
+    submitted = shutil.copy("llama3-8b.sh", folder / "slurm_script")
+    for words in (started(submitted, **slurm), started(**slurm, SLURM_NTASKS="8")):
+        assert words.splitlines()[-len(job) - 2 :] == [str(python), *job, "--adlr-autoresume"]
+        assert "--cpus-per-task=6" in words
+    assert started(**slurm, SLURM_NTASKS="8", SLURM_STEP_NUM_TASKS="8").splitlines() == ["", *job]
+    for tasks in ({"SLURM_NTASKS": "1"}, {"SLURM_NTASKS": "8", "NPROC_PER_NODE": "8"}):
+        assert "torch.distributed.run" in started(**slurm, **tasks)
     with pytest.raises(subprocess.CalledProcessError):
         started(NPROC_PER_NODE="8", NNODES="8")
 

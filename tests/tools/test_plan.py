@@ -214,6 +214,8 @@ def test_the_command_for_a_size_runs_as_it_is_printed(capsys, tmp_path):
         ("7GB", "not a size from 100K to 1T"),
         ("7", "not a size from 100K to 1T"),
         ("nan", "not a size from 100K to 1T"),
+        ("1B --rampup-batch-size 4 4 99 --train-samples 999", "Add both --global-batch-size"),
+        ("1B --rampup-batch-size 4 4 99 --global-batch-size 8", "Add both --global-batch-size"),
         ("1B --num-layers 3", "--model-size and --num-layers both"),
         ("1B --model bert", "For BERT"),
         ("1B --data-path books", "Add the tokenizer's flags"),
