@@ -23,7 +23,7 @@ from tests.training.test_compile import as_written
 
 COUNT = int(os.environ.get("MEGATRON_COMBINATIONS", 12))
 SEED = int(os.environ.get("MEGATRON_COMBINATIONS_SEED", 0))
-STEPS = "--num-layers 4 --global-batch-size 8 --train-iters 4 --lr 0.003"
+STEPS = "--num-layers 4 --train-iters 4 --lr 0.003"
 MODELS = ["gpt", "bert", "own blocks", "conversations"]
 DOCUMENTS = "--reset-position-ids --reset-attention-mask --eod-mask-loss"
 ROPE = "--position-embedding-type rope"
@@ -215,6 +215,8 @@ def test_a_random_combination_equals_one_process(number, tmp_path):
     job, *executions = most_varied()[number]
     print(job, *executions, sep="\n")
     train, flags = trainer(job["model"], tmp_path), f"{STEPS} {flags_of(job)}"
+    are_single = all(each["microbatch"].endswith(" 1") for each in executions)
+    flags += f" --global-batch-size {4 if are_single else 8}"
     if "--lora-rank" in flags:
         base = quoted(tmp_path / "base")
         train(

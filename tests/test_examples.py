@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.paths import REFERENCE, ROOT
+from tests.support.paths import QUICK_START, REFERENCE, ROOT
 
 
 @pytest.mark.slow
@@ -26,6 +26,7 @@ def test_continued_pretraining_of_a_tiny_model(tmp_path):
     (tmp_path / "my text.txt").write_text("The café opens at nine.\n" * 100, encoding="utf-16")
 
     settings = {"MODEL": "tiny model", "OUT": "my run", "SEQ_LENGTH": "32", "LR": "0.02"}
+    settings["PYTHONPATH"] = str(QUICK_START)
     done = subprocess.run(
         [ROOT / "examples/continue_pretraining.sh", "my text.txt"],
         cwd=tmp_path,

@@ -84,6 +84,8 @@ def look_back(chunks):
 def run(model, flags="", layout=ONE_PROCESS, gpu=None):
     if gpu == "cuda" and GLOO not in flags and torch.cuda.device_count() < layout.ranks:
         flags += f" {GLOO}"  # with which ranks can share a GPU
+    if layout.pipeline == layout.data == 1:
+        flags = f"--micro-batch-size 4 {flags}"  # The simulator's cost is by the operation.
     return TRAIN[model](
         f"{JOB} {flags}", layout, gpu=gpu, prepare=mark_each_step, afterwards=look_back
     )

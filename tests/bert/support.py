@@ -15,7 +15,7 @@ SENTENCES, VOCAB = REFERENCE / "data/bert_text_sentence", REFERENCE / "tokenizer
 WORDPIECE = f"--tokenizer-type BertWordPieceLowerCase --vocab-file {shlex.quote(str(VOCAB))}"
 JOB = f"""
     --seq-length 24 --micro-batch-size 2 --global-batch-size 8 --train-iters 3 --lr 0.01
-    --eval-iters 1 --eval-interval 1000 --log-interval 1 --num-workers 0 --split 8,1,1
+    --eval-iters 1 --eval-interval 1000 --log-interval 1 --num-workers 0 --split 8,2,0
     --data-path {shlex.quote(str(SENTENCES))}
 """
 """All but the model and its tokenizer."""

@@ -84,7 +84,7 @@ def test_the_best_needs_validation_data(tmp_path):
 )
 def test_full_validation_scores_every_sample_once(flags, layout):
     sizes = "--num-layers 4 --micro-batch-size 7 --global-batch-size 28 --train-iters 1"
-    run = train(f"{sizes} --full-validation {flags}", layout)
+    run = train(f"{sizes} --split 8,1,1 --full-validation {flags}", layout)
     prefix = [REFERENCE / "data/gpt_text_document"]
     valid = build_train_valid_test_datasets(prefix, "mmap", "8,1,1", [1, 1, 1], 16, 1234, True)[1]
     assert len(valid) % 7  # so one microbatch is short

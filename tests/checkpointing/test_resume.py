@@ -48,7 +48,7 @@ def assert_bit_for_bit(runs, expected):
     ids=str,
 )
 def test_with_dropout_bit_for_bit(tmp_path, flags, layout):
-    flags = f"{SHORT} {DROPOUT} {flags} {in_folder(tmp_path)}"
+    flags = f"{SHORT} --global-batch-size {4 * layout.data} {DROPOUT} {flags} {in_folder(tmp_path)}"
     runs = [train(f"{flags} --exit-interval 3", layout), train(flags, layout)]
     assert [len(run.losses) for run in runs] == [3, 3]
     assert_bit_for_bit(runs, train(f"{flags} {in_folder(tmp_path / 'unbroken')}", layout))

@@ -18,7 +18,7 @@ import torch
 
 import pretrain_gpt
 from tests.support.jobs import DROPOUT, ONE_PROCESS, TINY, train
-from tests.support.paths import REFERENCE, ROOT
+from tests.support.paths import QUICK_START, REFERENCE, ROOT
 from tests.support.ranks import free_port, launch_environment
 
 PATIENCE_SECONDS = 120
@@ -155,6 +155,7 @@ def script_variables(run):
     inherited = ("PATH", "HOME", "TMPDIR", "LD_LIBRARY_PATH")
     return {name: os.environ[name] for name in inherited if name in os.environ} | {
         "PYTHON": sys.executable,
+        "PYTHONPATH": str(QUICK_START),
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         "DATA_PATH": str(REFERENCE / "data/gpt_text_document"),

@@ -18,8 +18,14 @@ host_waits = []
 """For each time that the host has waited for the device, what it waited for and where."""
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-_local = threading.local()
 _streams = []
+
+
+class _Local(threading.local):
+    stream = None
+
+
+_local = _Local()
 
 
 def note_wait(what):
@@ -128,7 +134,7 @@ def default_stream(device=None):
 
 
 def current_stream(device=None):
-    return getattr(_local, "stream", None) or default_stream()
+    return _local.stream or default_stream()
 
 
 @contextmanager

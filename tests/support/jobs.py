@@ -22,7 +22,7 @@ TINY = f"""
     --num-layers 8 --hidden-size 16 --num-attention-heads 4 --seq-length 16
     --max-position-embeddings 16 --micro-batch-size 2 --global-batch-size 16
     --train-iters 4 --lr 0.01 --init-method-std 0.1 --hidden-dropout 0 --attention-dropout 0
-    --eval-iters 1 --eval-interval 1000 --log-interval 1 --num-workers 0 --split 8,1,1
+    --eval-iters 1 --eval-interval 1000 --log-interval 1 --num-workers 0 --split 8,2,0
     --tokenizer-type GPT2BPETokenizer
     --data-path {shlex.quote(str(REFERENCE / "data/gpt_text_document"))}
     --vocab-file {shlex.quote(str(REFERENCE / "tokenizer/vocab.json"))}

@@ -7,6 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = ROOT / "tests" / "data" / "v2.5"
+QUICK_START = ROOT / "tests" / "support" / "site"
+"""For the PYTHONPATH of a fresh process that imports PyTorch."""
 
 
 def reference(name):

@@ -24,8 +24,10 @@ _PRELOADED = (
     "pretrain_gpt",
     "pytest",
     "tests.simulator",
+    "tiktoken",
     "torch._dynamo",
     "torch.distributed.fsdp",
+    "torch.profiler._cupti_monitor",
 )
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([*_PRELOADED, "tests.support.preloaded"])

@@ -206,12 +206,12 @@ def test_a_model_is_run_as_it_was_trained(tmp_path):
     preprocess_data.main(f"{flags} {files}".split())
     trained = train(
         f"--num-layers 1 --train-iters 1 --init-method-std 0.5 --save {tmp_path} --save-interval 1 "
-        "--seq-length 64 --max-position-embeddings 64 "
+        "--seq-length 64 --max-position-embeddings 64 --split 8,1,1 "
         "--reset-attention-mask --reset-position-ids --eod-mask-loss"
     )
-    sizes = "--num-layers 1 --seq-length 64 --max-position-embeddings 64"
+    sizes = "--num-layers 1 --seq-length 64 --max-position-embeddings 64 --split 8,1,1"
     again, weights = train(f"{sizes} --load {tmp_path} --skip-train"), trained.weights
-    assert again.values("loss", "test") == trained.values("loss", "test")
+    assert again.values("loss", "test") == trained.values("loss", "test") != []
     # Each document is then on its own, and its first token is not predicted.
     alone = [[*TOKENIZER.tokenize(text), TOKENIZER.eod] for text in DOCUMENTS if text]
     losses = torch.cat([plain_losses(weights, torch.tensor([each]), heads=4)[0] for each in alone])

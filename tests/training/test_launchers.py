@@ -13,7 +13,7 @@ from functools import cache
 import pytest
 
 from tests.support.jobs import TINY, Layout, train
-from tests.support.paths import ROOT
+from tests.support.paths import QUICK_START, ROOT
 from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def launch(launcher, flags, script="pretrain_gpt.py"):
         prefix = ["-m", module, "--nproc-per-node", "2"]
         prefix += ["--master-addr", "127.0.0.1", "--master-port", port]
     command = [sys.executable, *prefix, script, *shlex.split(f"{TINY} {SHORT} {flags}")]
-    common = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    common = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": f"{ROOT}:{QUICK_START}"}
     common |= {"OMP_NUM_THREADS": "1"}
 
     with tempfile.TemporaryFile("a+") as log, ExitStack() as running:

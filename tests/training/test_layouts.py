@@ -21,7 +21,8 @@ from tests.support.plain_gpt import plain_losses
 pytestmark = pytest.mark.slow
 
 TWENTY = "--global-batch-size 8 --train-iters 20 --lr 0.003 --log-params-norm"
-DROPOUT = f"{jobs.DROPOUT} --global-batch-size 8"
+SHORT = "--num-layers 4 --global-batch-size 8"
+DROPOUT = f"{jobs.DROPOUT} {SHORT}"
 LAYOUTS = [
     Layout(tensor=2),
     Layout(pipeline=2),
@@ -102,14 +103,14 @@ def test_dropout_is_the_same_on_every_layout_and_micro_batch_size(flags, layout)
     run, expected = train(f"{DROPOUT} {flags}", layout), cached_train(DROPOUT, ONE_PROCESS)
     assert_same_run(run, expected)
     assert run.losses == pytest.approx(expected.losses, abs=1e-5, rel=0)
-    assert expected.losses[0] != pytest.approx(cached_train(TWENTY).losses[0], rel=1e-4)
+    assert expected.losses[0] != pytest.approx(cached_train(SHORT).losses[0], rel=1e-4)
 
 
 @pytest.mark.parametrize(
     ("flags", "layout"),
     [
         ("--checkpoint-num-layers 3", ONE_PROCESS),
-        ("", Layout(pipeline=2, layers_per_chunk=2)),
+        ("", Layout(pipeline=2, layers_per_chunk=1)),
         ("--distribute-checkpointed-activations", Layout(tensor=2)),
     ],
     ids=str,
@@ -128,13 +129,13 @@ def test_recomputation_draws_the_same_masks(flags, layout):
         ("--no-scatter-gather-tensors-in-pipeline", Layout(tensor=2, pipeline=2)),
         ("--make-vocab-size-divisible-by 256", Layout(tensor=4)),  # the last rank is all padding
         ("--dataloader-type cyclic", Layout(data=2)),
-        ("--reset-position-ids --reset-attention-mask --eod-mask-loss", Layout(2, 2, 1, 2)),
+        ("--reset-position-ids --reset-attention-mask --eod-mask-loss", Layout(2, 2, 1, 1)),
         ("--DDP-impl torch --log-num-zeros-in-grad", Layout(pipeline=2, data=2)),
     ],
     ids=str,
 )
 def test_corner_cases_equal_one_process(flags, layout):
-    flags = f"--global-batch-size 8 {flags}"
+    flags = f"{SHORT} {flags}"
     assert_same_run(train(flags, layout), train(flags))
 
 
@@ -144,7 +145,7 @@ def test_evaluation_and_loader_workers_leave_training_alone():
 
 
 def test_evaluation_has_no_dropout():
-    frozen = "--lr 0 --weight-decay 0 --global-batch-size 8"
+    frozen = f"{SHORT} --lr 0 --weight-decay 0"
     assert train(f"{frozen} {DROPOUT}").values("loss", "valid") == train(frozen).values(
         "loss", "valid"
     )

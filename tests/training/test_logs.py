@@ -99,7 +99,7 @@ def test_speed_fields_for_gpt2_small():
 @cache
 def gpt_run():
     flags = "--num-layers 2 --global-batch-size 4 --train-iters 10 --log-interval 5"
-    return train(f"{flags} --eval-interval 10 --lr-warmup-iters 2", Layout(data=2))
+    return train(f"{flags} --eval-interval 10 --lr-warmup-iters 2 --split 8,1,1", Layout(data=2))
 
 
 def test_one_rank_prints_the_means_since_the_last_line():

@@ -44,6 +44,7 @@ def printed(output, label):
 )
 def test_a_script_for_v25_gives_our_losses(layout, precision, tolerance, tmp_path):
     flags = f"--num-layers 2 --global-batch-size 4 --eod-mask-loss {DROPOUT} {precision}"
+    flags += " --split 8,1,1"
     notes = tmp_path / "notes.txt"
     own_flags = f"--experiment trial --metrics-file {notes} --save {tmp_path} --save-interval 4"
     output = run_ranks(layout.ranks, run_script, f"{flags} {layout.flags} {own_flags}").output
