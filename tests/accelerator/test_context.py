@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 JOB = """
     --position-embedding-type rope --group-query-attention --num-query-groups 2
     --hidden-dropout 0.1 --reset-attention-mask --window-size 5,0 --window-attn-skip-freq 2
-    --global-batch-size 2
+    --global-batch-size 2 --micro-batch-size 2
 """
 
 

@@ -130,7 +130,7 @@ def test_a_moved_run_goes_on_with_no_model_flags(tmp_path):
     shutil.rmtree(tokenizer)
     moved = (tmp_path / "first").rename(tmp_path / "moved")
 
-    run = f"""--use-checkpoint-args --load {moved} --ckpt-step 2 --data-path {data} --split 8,1,1
+    run = f"""--use-checkpoint-args --load {moved} --ckpt-step 2 --data-path {data} --split 8,2,0
         --micro-batch-size 2 --global-batch-size 16 --train-iters 4 --lr 0.01 --eval-iters 1"""
     resumed = train(f"--save {tmp_path}/second --save-interval 2", Layout(tensor=2), base=run)
     assert resumed.losses == pytest.approx(whole_run.losses[2:], abs=1e-5)

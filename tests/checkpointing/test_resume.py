@@ -80,15 +80,22 @@ OTHERS = [ONE_PROCESS, Layout(pipeline=2, layers_per_chunk=1), Layout(data=2)]
 SPLIT = Layout(tensor=2, pipeline=2)
 
 
+@pytest.fixture(scope="module")
+def first_half(tmp_path_factory):
+    @cache
+    def on(layout):
+        folder = tmp_path_factory.mktemp("half")
+        return train(f"{SHORT} {in_folder(folder)} --exit-interval 3", layout), folder
+
+    return on
+
+
 @pytest.mark.parametrize(
     ("before", "after"), [(SPLIT, o) for o in OTHERS] + [(o, SPLIT) for o in OTHERS], ids=str
 )
-def test_on_another_layout(tmp_path, before, after):
-    flags = f"{SHORT} {in_folder(tmp_path)}"
-    runs, expected = (
-        [train(f"{flags} --exit-interval 3", before), train(flags, after)],
-        unbroken(SHORT),
-    )
+def test_on_another_layout(first_half, before, after):
+    first, folder = first_half(before)
+    runs, expected = [first, train(f"{SHORT} --load {folder}", after)], unbroken(SHORT)
     for name, kind in [("loss", "train"), ("grad_norm", "train"), ("loss", "valid")]:
         assert joined(runs, name, kind) == pytest.approx(expected.values(name, kind), rel=1e-4)
 

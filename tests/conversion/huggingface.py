@@ -15,7 +15,7 @@ BPE = f"--tokenizer-type GPT2BPETokenizer --vocab-file {VOCAB} --merge-file {MER
 TOKENS = 523
 RUN = f"""
     --use-checkpoint-args --seq-length 16 --micro-batch-size 2 --global-batch-size 4 --lr 0
-    --train-iters 1 --eval-iters 0 --log-interval 1 --num-workers 0 --split 8,1,1
+    --train-iters 1 --eval-iters 0 --log-interval 1 --num-workers 0 --split 8,2,0
     --data-path {quoted(REFERENCE / "data/gpt_text_document")}
 """
 """A job that has no flags of the model."""

@@ -92,7 +92,8 @@ def counting_samples(data_iterator, model):
 
 @slow
 def test_added_losses_and_sums_are_logged_as_in_one_process():
-    flags = f"{SHORT} --eod-mask-loss --seq-length 13"
+    # Adam would make a whole step of the rounding in one gradient, which is all but 0 here.
+    flags = f"{SHORT} --eod-mask-loss --seq-length 13 --optimizer sgd --lr 0.1"
     layouts = Layout(), Layout(context=2)
     alone, run = (own_blocks.train(flags, each, forward_step=counting_samples) for each in layouts)
     assert_same_run(run, alone)

@@ -43,7 +43,7 @@ def first_weights(flags=""):
 def batches(count, size=16):
     data = [REFERENCE / "data/gpt_text_document"]
     samples = build_train_valid_test_datasets(
-        data, "mmap", "8,1,1", [count * size, 1, 1], 16, 1234, True
+        data, "mmap", "8,2,0", [count * size, 1, 1], 16, 1234, True
     )[0]
     text = [torch.from_numpy(samples[index]["text"]) for index in range(count * size)]
     return torch.stack(text).split(size)
@@ -84,7 +84,8 @@ def test_one_process_equals_a_plain_pytorch_loop(flags, options):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_every_layout_equals_one_process(layout):
-    run, expected = train(TWENTY, layout), cached_train(TWENTY)
+    flags = f"{TWENTY} --num-layers {8 if layout.layers_per_chunk else 4}"
+    run, expected = train(flags, layout), cached_train(flags)
     assert len(run.losses) == 20
     assert_same_run(run, expected)
     assert run.values("params_norm") == pytest.approx(expected.values("params_norm"), rel=1e-5)
