@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 from collections.abc import Collection
 
+from megatron.arguments.differences import why_unused
 from megatron.arguments.flag import show, spell
 from megatron.arguments.groups import FLAGS
 from megatron.arguments.layout_checks import check_divides
@@ -16,7 +17,6 @@ from megatron.arguments.rules import (
     OF_OUTPUT_LAYER,
     OWNERS,
 )
-from megatron.arguments.stored import why_unused
 from megatron.data.data_path import get_train_valid_test_split_
 from megatron.errors import UsageError
 from megatron.model.blocks import MLPS

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from megatron.arguments.derive import rank_and_world_size
+from megatron.arguments.differences import SETTINGS, STRUCTURE
 from megatron.arguments.groups import FLAGS, HINTS, PARALLELISM, TOKENIZER
 from megatron.arguments.parser import ExtraArgsProvider, flags_in, read_flags
-from megatron.arguments.stored import LONGEST, SETTINGS, STRUCTURE, switches_of_run
+from megatron.arguments.stored import LONGEST, switches_of_run
 from megatron.arguments.views import own_args
 
 _USEFUL = {

@@ -15,11 +15,11 @@ from megatron.arguments.config import (
     read_configs,
     usable_names,
 )
+from megatron.arguments.differences import plain
 from megatron.arguments.flag import Flag, truth
 from megatron.arguments.foreign import REFUSALS, RETIRED, SEE_HELP, explain_unknown, in_our_words
 from megatron.arguments.groups import FLAGS, GROUPS
 from megatron.arguments.help import FOR_A_FIRST_RUN, FOR_A_TRAINED_MODEL, LayeredHelp
-from megatron.arguments.stored import plain
 from megatron.errors import UsageError
 from megatron.redaction import note_secrets
 

@@ -12,9 +12,10 @@ from textwrap import fill
 from typing import Any
 
 from megatron.arguments.checks import fits_other_flags
+from megatron.arguments.differences import SETTINGS, STRUCTURE
 from megatron.arguments.flag import spell
 from megatron.arguments.groups import DEFAULTS, FLAG_OF, RIVALS
-from megatron.arguments.stored import SETTINGS, STRUCTURE, starting_point, stored_args
+from megatron.arguments.stored import starting_point, stored_args
 from megatron.errors import UsageError
 from megatron.model.names import TITLES
 from megatron.mpu.topology import divisors

@@ -4,17 +4,17 @@ import math
 from argparse import Namespace
 from contextlib import suppress
 
-from megatron.arguments.groups import FLAGS
-from megatron.arguments.long_context import replaced_scaling
-from megatron.arguments.stored import (
+from megatron.arguments.differences import (
     STRUCTURE,
     another_model,
     architecture_of,
     changed_training_flags,
     check_read_alike,
     describe_difference,
-    stored_args,
 )
+from megatron.arguments.groups import FLAGS
+from megatron.arguments.long_context import replaced_scaling
+from megatron.arguments.stored import stored_args
 from megatron.checkpointing.origin import SKIPPED, recorded_origin
 from megatron.data.data_path import numbers_and_names, split_shares
 from megatron.data.state import OR_BEGIN_ANEW, another_order

@@ -19,9 +19,10 @@ from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
+from megatron.arguments.differences import changed_training_flags, plain
 from megatron.arguments.flag import in_words, spell
 from megatron.arguments.groups import PRECISION
-from megatron.arguments.stored import FIRST_WEIGHTS, changed_training_flags, named_source, plain
+from megatron.arguments.stored import FIRST_WEIGHTS, named_source
 from megatron.data.data_path import numbers_and_names
 from megatron.distributed.collectives import from_rank
 from megatron.errors import UsageError

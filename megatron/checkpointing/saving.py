@@ -31,7 +31,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron import mpu
-from megatron.arguments.stored import plain
+from megatron.arguments.differences import plain
 from megatron.checkpointing.weights import Model, Piece, describe_model, model_pieces, of_kind
 from megatron.errors import UsageError
 from megatron.mpu.groups import get_rank, get_shard_size, get_size

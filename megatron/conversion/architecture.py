@@ -6,8 +6,8 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
+from megatron.arguments.differences import SETTINGS, STRUCTURE, architecture_of
 from megatron.arguments.groups import DEFAULTS, FLAG_OF
-from megatron.arguments.stored import SETTINGS, STRUCTURE, architecture_of
 from megatron.conversion.contents import Contents
 from megatron.errors import UsageError
 from megatron.model.blocks import end_shapes, layer_shapes

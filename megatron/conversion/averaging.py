@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron.arguments.stored import architecture_of, stored_args
+from megatron.arguments.differences import architecture_of
+from megatron.arguments.stored import stored_args
 from megatron.conversion.architecture import mismatch
 from megatron.conversion.contents import EMBEDDINGS, Contents, read_contents
 from megatron.errors import UsageError

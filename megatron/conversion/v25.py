@@ -37,14 +37,8 @@ from megatron.model.names import model_kind, split_axis
 from megatron.mpu.topology import Topology, chunks_per_rank, stage_layers
 from megatron.storage.huggingface.fields import Flags
 from megatron.storage.v25 import V25Layout
-from megatron.storage.v25.rank_file import (
-    EXPORT_RECORD,
-    MOMENTS,
-    STORAGE_TYPES,
-    LazyTensor,
-    build_rank_state,
-    save_file,
-)
+from megatron.storage.v25.rank_file import EXPORT_RECORD, MOMENTS, build_rank_state
+from megatron.storage.v25.torch_file import STORAGE_TYPES, LazyTensor, save_file
 
 _TOKENIZERS = ("GPT2BPETokenizer", "BertWordPieceLowerCase", "BertWordPieceCase")
 # The metadata for which v2.5's files have a place.

@@ -16,8 +16,8 @@ from megatron import kernels
 from megatron.distributed import GradientBuffer, main_gradient
 from megatron.doctor import Report, raise_problems
 from megatron.kernels import AttentionMask, Regularizers, VocabShard
+from megatron.kernels.distillation import TeacherOutput, linear_distillation
 from megatron.kernels.grouped import Sorting, grouped_linear, groups_for
-from megatron.kernels.loss import TeacherOutput, linear_distillation
 from megatron.kernels.masks import causal_mask
 from megatron.kernels.quantization import FP8_FORMATS, Int8
 from megatron.runtime import device

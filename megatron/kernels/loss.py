@@ -64,7 +64,7 @@ def _rows_a_block(logits: Tensor) -> int:
     return max(1, elements // logits.shape[1])
 
 
-def _row_blocks(logits: Tensor) -> list[slice]:
+def row_blocks(logits: Tensor) -> list[slice]:
     return _slices(len(logits), _rows_a_block(logits))
 
 
@@ -77,7 +77,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _exp_(x: Tensor) -> Tensor:
+def exp_(x: Tensor) -> Tensor:
     """On CPU `exp` goes to MKL, which takes three times as long on CPUs other than Intel's."""
     return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
@@ -109,7 +109,7 @@ def _final(logits: Tensor, real: int, cap: float | None) -> tuple[Tensor, Tensor
 def _statistics(
     logits: Tensor, column: Tensor, held: Tensor, real: int, cap: float | None, smooths: bool
 ) -> Tensor:
-    """`_Targets.statistics` as a region, which needs no blocks and no wide copy."""
+    """`Targets.statistics` as a region, which needs no blocks and no wide copy."""
     wide, is_real = _final(logits, real, cap)
     largest = wide.amax(1, keepdim=True)
     total = (wide - largest).exp().sum(1, keepdim=True)
@@ -153,7 +153,7 @@ def _write_gradient(
     smoothing: float,
     z_loss: float,
 ) -> None:
-    """`_Targets.gradient` as a region. With no `out`, it overwrites the logits."""
+    """`Targets.gradient` as a region. With no `out`, it overwrites the logits."""
     (wide, is_real), normalizer, vocab_size = (
         _final(logits, real, cap),
         joined[:, :1],
@@ -170,7 +170,7 @@ def _write_gradient(
 
 
 @dataclass(frozen=True)
-class _Targets:
+class Targets:
     """A microbatch's targets as one shard sees them, and the loss that is taken against them."""
 
     column: Tensor
@@ -183,7 +183,7 @@ class _Targets:
     """Whether `statistics` leaves exp(logit - largest) in the logits, times the cap's slope, so
     that `gradient` need not compute it again. They must then be of 32 bits or more."""
 
-    def __getitem__(self, rows: slice) -> "_Targets":
+    def __getitem__(self, rows: slice) -> "Targets":
         return replace(self, column=self.column[rows], held=self.held[rows])
 
     def _capped(self, block: Tensor, copy: bool) -> tuple[Tensor, Tensor | None]:
@@ -210,7 +210,7 @@ class _Targets:
                 torch.sum(wide[:, :real], dim=1, keepdim=True, out=its_sum)
             torch.amax(wide, dim=1, keepdim=True, out=its_largest)
             its_largest.clamp_(min=torch.finfo(dtype).min)  # a shard may be all -inf
-            torch.sum(_exp_(wide.sub_(its_largest)), dim=1, keepdim=True, out=its_total)
+            torch.sum(exp_(wide.sub_(its_largest)), dim=1, keepdim=True, out=its_total)
             if self.in_place and slopes is not None:
                 wide.mul_(slopes)
         picked.masked_fill_(~self.held, 0)
@@ -242,11 +242,11 @@ class _Targets:
         scale = grad * likeliest if self.in_place else grad
         if z_loss:
             scale = scale * (1 + 2 * z_loss * normalizer)
-        for rows in [slice(None)] if self.in_place else _row_blocks(logits):
+        for rows in [slice(None)] if self.in_place else row_blocks(logits):
             block, slopes = logits[rows], None
             if not self.in_place:
                 block, slopes = self._capped(block, copy=out is not logits)
-                _exp_(block.sub_(normalizer[rows]))
+                exp_(block.sub_(normalizer[rows]))
             block.mul_(scale[rows])
             if smoothing:
                 block[:, : self.shard.real].sub_(smoothing * grad[rows] / vocab_size[rows])
@@ -258,7 +258,7 @@ class _Targets:
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: _Targets) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, targets: Targets) -> Tensor:
         loss, _, joined = targets.loss(targets.statistics(logits))
         ctx.save_for_backward(logits, joined)
         ctx.targets = targets
@@ -275,18 +275,18 @@ def cross_entropy(
     logits: Tensor, target: Tensor, shard: VocabShard, regularizers: Regularizers = _NONE
 ) -> Tensor:
     """The loss of each token. A target that no shard holds counts as having the largest logit."""
-    targets = _Targets(*shard.locate(target, logits.shape[-1]), shard, regularizers)
+    targets = Targets(*shard.locate(target, logits.shape[-1]), shard, regularizers)
     return _CrossEntropy.apply(logits.reshape(-1, logits.shape[-1]), targets).view(target.shape)
 
 
-class _LinearCrossEntropy(torch.autograd.Function):
+class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: _Targets,
+        targets: Targets,
         exchange: Exchange,
     ) -> tuple[Tensor, Tensor]:
         rows_that_fit = MAX_KEPT_LOGIT_BYTES // (len(weight) * x.element_size())
@@ -355,111 +355,12 @@ def linear_cross_entropy(
     rows = x.reshape(-1, x.shape[-1])
     # A GPU's region is held by memory, and a CPU by its exponentials, compiled or not.
     in_place = in_place and (x.is_cpu or not compiles(rows))
-    targets = _Targets(
+    targets = Targets(
         *shard.locate(target, len(weight)),
         shard,
         regularizers,
         soft_cap=soft_cap,
         in_place=in_place,
     )
-    loss, hits = _LinearCrossEntropy.apply(rows, weight, bias, targets, exchange)
+    loss, hits = LinearCrossEntropy.apply(rows, weight, bias, targets, exchange)
     return loss.view(target.shape), hits.view(target.shape)
-
-
-class TeacherOutput(NamedTuple):
-    logits: Tensor
-    """For the same tokens and the same shard, with the padding masked."""
-    alpha: float
-    temperature: float
-
-
-class Distilled(NamedTuple):
-    """For each token. Only `loss` has a gradient."""
-
-    loss: Tensor
-    hits: Tensor
-    cross_entropy: Tensor
-    divergence: Tensor
-
-
-@dataclass(frozen=True)
-class _DistillationTargets(_Targets):
-    """Below, s and t are the student's and the teacher's logits over the temperature."""
-
-    teacher: TeacherOutput
-
-    def __getitem__(self, rows: slice) -> "_DistillationTargets":
-        teacher = self.teacher._replace(logits=self.teacher.logits[rows])
-        return replace(self, column=self.column[rows], held=self.held[rows], teacher=teacher)
-
-    def _softened(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Copies of s and t, and the cap's slopes. A shard of padding keeps one masked column."""
-        real, temperature = max(self.shard.real, 1), self.teacher.temperature
-        s, slopes = self._capped(logits[rows, :real], copy=True)
-        t = self.teacher.logits[rows, :real].to(s.dtype, copy=True)
-        return s.div_(temperature), t.div_(temperature), slopes
-
-    def statistics(self, logits: Tensor) -> Tensor:
-        """Five more columns: max s, max t, and less those, Σ exp s, Σ exp t and Σ (t - s) exp t."""
-        blocks = []
-        for rows in _row_blocks(logits):
-            s, t, _ = self._softened(logits, rows)
-            top_s, top_t = s.amax(1), t.amax(1)
-            gap = t.sub_(top_t[:, None]) - s.sub_(top_s[:, None])
-            sums = _exp_(s).sum(1), _exp_(t).sum(1), gap.mul_(t).sum(1)
-            blocks.append(torch.stack([top_s, top_t, *sums], dim=1))
-        return torch.cat([super().statistics(logits), torch.cat(blocks)], dim=1)
-
-    def loss(self, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The second value is `[3, tokens]`: the hits, and the two parts of the loss."""
-        cross_entropy, hits, joined = super().loss(statistics[:, :-5])
-        top_s, top_t, sum_s, sum_t, gap = self.shard.stack(statistics[:, -5:]).unbind(-1)
-        tops = torch.stack([top_s.amax(0), top_t.amax(0)], dim=1)
-        below_s, below_t = top_s - tops[:, 0], top_t - tops[:, 1]  # [shards, tokens]
-        total_s, total_t = (sum_s * below_s.exp()).sum(0), (sum_t * below_t.exp()).sum(0)
-        mean_gap = (below_t.exp() * (gap + sum_t * (below_t - below_s))).sum(0) / total_t
-        divergence = mean_gap + (total_s / total_t).log()
-        normalizers = tops + torch.stack([total_s, total_t], dim=1).log()
-
-        _, alpha, temperature = self.teacher
-        loss = alpha * cross_entropy + (1 - alpha) * temperature**2 * divergence
-        notes = torch.stack([hits, cross_entropy, divergence])
-        return loss, notes, torch.cat([joined, normalizers], dim=1)
-
-    def gradient(self, out: Tensor, logits: Tensor, joined: Tensor, grad: Tensor) -> Tensor:
-        _, alpha, temperature = self.teacher
-        for rows in _row_blocks(logits):
-            s, t, slopes = self._softened(logits, rows)
-            soft = _exp_(s.sub_(joined[rows, 4:5])).sub_(_exp_(t.sub_(joined[rows, 5:6])))
-            if slopes is not None:
-                soft.mul_(slopes)
-            block = logits[rows].to(joined.dtype, copy=out is not logits)
-            _Targets.gradient(self[rows], block, block, joined[rows, :4], alpha * grad[rows])
-            block[:, : soft.shape[1]].addcmul_(soft, grad[rows], value=(1 - alpha) * temperature)
-            out[rows] = block
-        return out
-
-
-def linear_distillation(
-    x: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    teacher: TeacherOutput,
-    shard: VocabShard,
-    regularizers: Regularizers,
-    bias: Tensor | None = None,
-    exchange: Exchange = NO_EXCHANGE,
-    soft_cap: float | None = None,
-) -> Distilled:
-    """alpha·CE + (1 - alpha)·T²·KL(teacher ‖ student), of the logits `x @ weight.T + bias`.
-
-    Shards exchange eleven numbers for each token, and never their logits.
-    """
-    teacher = teacher._replace(logits=teacher.logits.detach().reshape(-1, len(weight)))
-    targets = _DistillationTargets(
-        *shard.locate(target, len(weight)), shard, regularizers, teacher, soft_cap=soft_cap
-    )
-    rows = x.reshape(-1, x.shape[-1])
-    loss, notes = _LinearCrossEntropy.apply(rows, weight, bias, targets, exchange)
-    hits, cross_entropy, divergence = notes.view(3, *target.shape)
-    return Distilled(loss.view(target.shape), hits.bool(), cross_entropy, divergence)

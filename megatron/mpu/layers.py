@@ -15,7 +15,7 @@ from torch.nn.init import xavier_normal_
 
 from megatron import kernels
 from megatron.errors import UsageError
-from megatron.kernels.loss import Distilled, TeacherOutput, linear_distillation
+from megatron.kernels.distillation import Distilled, TeacherOutput, linear_distillation
 from megatron.kernels.quantization import Quantization
 from megatron.mpu import mappings, random
 from megatron.mpu.groups import get_rank, get_size

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from megatron import mpu, storage
+from megatron.arguments.differences import SETTINGS, STRUCTURE
 from megatron.arguments.groups import DEFAULTS
-from megatron.arguments.stored import SETTINGS, STRUCTURE, model_flags
+from megatron.arguments.stored import model_flags
 from megatron.arguments.views import with_changes
 from megatron.checkpointing.compatibility import has_another_vocabulary
 from megatron.checkpointing.weights import load_targets, read_weights
@@ -25,7 +26,7 @@ from megatron.distributed.collectives import from_rank
 from megatron.distributed.losses import collecting_losses
 from megatron.errors import UsageError
 from megatron.kernels import Regularizers
-from megatron.kernels.loss import TeacherOutput
+from megatron.kernels.distillation import TeacherOutput
 from megatron.model import BertModel, GPTModel
 from megatron.model.config import MODEL_SIZES, TransformerConfig
 from megatron.model.language_model import ModelWithOutputLayer as Model

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from megatron.arguments.stored import plain
+from megatron.arguments.differences import plain
 from megatron.extras import needs_extra
 from megatron.redaction import note_secrets
 from megatron.run.journal import JournalReader, Point, line_of, tracked_run_id

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from megatron.arguments import complete_args
+from megatron.arguments.differences import changed_training_flags, check_read_alike, plain
 from megatron.arguments.parser import read_flags
-from megatron.arguments.stored import changed_training_flags, check_read_alike, plain
 from megatron.errors import UsageError
 from tests.arguments.conftest import SMALL_MODEL
 

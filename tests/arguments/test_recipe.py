@@ -7,9 +7,9 @@ import torch
 from megatron.arguments import complete_args, recipe
 from megatron.arguments.config import resolved_config
 from megatron.arguments.derive import wsd_decay_samples
+from megatron.arguments.differences import plain
 from megatron.arguments.groups import DEFAULTS
 from megatron.arguments.parser import read_flags
-from megatron.arguments.stored import plain
 from megatron.arguments.unread import check_flags_were_read
 from megatron.data.gpt_dataset import build_train_valid_test_datasets
 from megatron.errors import UsageError

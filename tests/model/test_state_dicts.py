@@ -8,7 +8,7 @@ from megatron.model.enums import AttnMaskType
 from megatron.model.language_model import parallel_lm_logits
 from megatron.model.module import MegatronModule
 from megatron.model.utils import init_method_normal
-from megatron.storage.v25.rank_file import load_file
+from megatron.storage.v25.torch_file import load_file
 from tests.model.support import batch, config, gpt
 from tests.support.jobs import initialize
 from tests.support.paths import REFERENCE

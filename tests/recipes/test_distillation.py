@@ -11,7 +11,7 @@ from torch import nn
 import pretrain_gpt
 from megatron import kernels, storage
 from megatron.errors import UsageError
-from megatron.kernels.loss import TeacherOutput, linear_distillation
+from megatron.kernels.distillation import TeacherOutput, linear_distillation
 from tests.bert import support as bert
 from tests.checkpointing.test_resume import assert_bit_for_bit, in_folder
 from tests.kernels.support import randn

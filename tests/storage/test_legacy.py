@@ -16,7 +16,7 @@ from megatron import storage
 from megatron.errors import UsageError
 from megatron.model.names import flatten_model_state
 from megatron.storage.v25 import reorder_query_key_value
-from megatron.storage.v25.rank_file import load_file
+from megatron.storage.v25.torch_file import load_file
 from tests.storage.helpers import assert_same, read, read_all, save_legacy, unzipped
 
 WORDS = "language_model.embedding.word_embeddings.weight"

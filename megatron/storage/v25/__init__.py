@@ -35,13 +35,8 @@ from megatron.errors import UsageError
 from megatron.model import names
 from megatron.runtime.placement import Box, Shape
 from megatron.storage.checkpoint import Checkpoint, FileCheck, damaged, reading
-from megatron.storage.v25.rank_file import (
-    RankFile,
-    can_map,
-    check_archive,
-    load_file,
-    moved_to_disk,
-)
+from megatron.storage.v25.rank_file import RankFile
+from megatron.storage.v25.torch_file import can_map, check_archive, load_file, moved_to_disk
 
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,})(?:_([0-9]{3,}))?")
 
